@@ -1,0 +1,65 @@
+"""Symbolic references to devices."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from opweave.errors import DeviceError
+
+
+@dataclass(frozen=True)
+class DeviceRef:
+    """A device by kind (`"cpu"` or `"gpu"`) and number."""
+
+    device_type: str
+    id: int = 0
+
+    def __post_init__(self) -> None:
+        if self.device_type not in ("cpu", "gpu") or not isinstance(self.id, int) or self.id < 0:
+            raise DeviceError(f"there is no device {self.device_type!r} with id {self.id!r}")
+
+    def __str__(self) -> str:
+        return f"{self.device_type}:{self.id}"
+
+    @staticmethod
+    def CPU(id: int = 0) -> DeviceRef:  # noqa: N802
+        return DeviceRef("cpu", id)
+
+    @staticmethod
+    def GPU(id: int = 0) -> DeviceRef:  # noqa: N802
+        return DeviceRef("gpu", id)
+
+    def is_cpu(self) -> bool:
+        return self.device_type == "cpu"
+
+    def is_gpu(self) -> bool:
+        return self.device_type == "gpu"
+
+    @staticmethod
+    def from_device(device: Any) -> DeviceRef:
+        """The reference to a device named as in `dsl.graph(device=...)`."""
+        if isinstance(device, DeviceRef):
+            return device
+        match = re.fullmatch(r"(cpu|gpu|vulkan|cuda)(?::(\d+))?", str(device))
+        if not match:
+            raise DeviceError(
+                f"unknown device {device!r}", 'Use "cpu", "vulkan" or "cuda", with an optional :id.'
+            )
+        return DeviceRef("cpu" if match[1] == "cpu" else "gpu", int(match[2] or 0))
+
+    def to_device(self) -> str:
+        """The name that `dsl.graph(device=...)` takes."""
+        return str(self)
+
+
+CPU = DeviceRef.CPU()
+
+
+def usable(device: Any) -> DeviceRef:
+    """The reference to `device`, if there is a back end for it."""
+    reference = DeviceRef.from_device(device)
+    if not reference.is_cpu():
+        raise DeviceError(f"cannot run on {device}: this version has only the CPU back end")
+    return reference

@@ -1,0 +1,423 @@
+"""Symbolic sizes and indices: integer polynomials in one canonical form.
+
+A size that is known is a plain `int`; arithmetic returns one whenever the symbols cancel. There
+is no remainder atom: `a % b` is `a - b * (a // b)`, so splitting an index and joining it again
+cancels by itself.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
+
+from opweave import grammar
+from opweave.errors import ArgumentError, TraceError
+
+Size: TypeAlias = "int | Dim"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+
+
+class Atom:
+    """A factor that polynomial arithmetic cannot see into. Equal atoms are one object."""
+
+    _interned: ClassVar[weakref.WeakValueDictionary[str, Any]] = weakref.WeakValueDictionary()
+    text: str
+    leaves: frozenset[Atom]  # The atoms inside, at any depth, that have no parts themselves.
+    varies = False  # Whether it changes within a kernel, as a loop index does and a size does not.
+    nonnegative = True
+
+    @classmethod
+    def intern(cls, text: str, parts: Sequence[Size] = (), **fields: Any) -> Self:
+        atom: Self | None = cls._interned.get(text)
+        if atom is None:
+            atom = object.__new__(cls)
+            inside = frozenset().union(*map(leaves, parts)) if parts else frozenset({atom})
+            vars(atom).update(fields, text=text, leaves=inside)
+            atom.varies = cls.varies or any(leaf.varies for leaf in inside)
+            atom = cls._interned.setdefault(text, atom)
+        return atom
+
+    @property
+    def dim(self) -> Dim:
+        return Dim.of_terms({(self,): 1})  # type: ignore[return-value]
+
+    def bound(self, upper: bool) -> Size | None:
+        """A limit that does not vary, or None if none is known."""
+        return None
+
+    def substitute(self, replace: Callable[[Atom], Size | None]) -> Size:
+        found = replace(self)
+        return self.dim if found is None else found
+
+
+class Symbol(Atom):
+    """A named size, which is never negative."""
+
+
+class Quotient(Atom):
+    """A division rounded down. The divisor is a size, and counts as 1 if it is 0."""
+
+    dividend: Size
+    divisor: Size
+
+    def bound(self, upper: bool) -> Size | None:
+        limit = bound(self.dividend, upper)
+        return None if limit is None else quotient(limit, self.divisor)
+
+    def substitute(self, replace: Callable[[Atom], Size | None]) -> Size:
+        return quotient(substitute(self.dividend, replace), substitute(self.divisor, replace))
+
+
+class Clamp(Atom):
+    """The larger of a value and 0."""
+
+    value: Dim
+
+    def bound(self, upper: bool) -> Size | None:
+        limit = bound(self.value, upper)
+        return None if limit is None else maximum(limit, 0)
+
+    def substitute(self, replace: Callable[[Atom], Size | None]) -> Size:
+        return maximum(substitute(self.value, replace), 0)
+
+
+def _arithmetic(
+    exact: Callable[[Size, Size], Size] | None, name: str, swap: bool = False
+) -> Callable[[Dim, Any], Any]:
+    """An operator that stays symbolic between integers, and is otherwise traced."""
+
+    def method(self: Dim, other: Any) -> Any:
+        if exact and isinstance(other, int | Dim):
+            return exact(other, self) if swap else exact(self, other)
+        if exact and hasattr(other, "__index__") and getattr(other, "shape", ()) == ():
+            if not hasattr(other, "type"):
+                return method(self, operator.index(other))
+        return getattr(Dim.trace(self), f"__{'r' * swap}{name}__")(other)
+
+    return method
+
+
+def _add(a: Size, b: Size) -> Size:
+    total = dict(terms(a))
+    for monomial, coefficient in terms(b).items():
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return Dim.of_terms(total)
+
+
+def _multiply(a: Size, b: Size) -> Size:
+    if isinstance(b, int):
+        return a if b == 1 else Dim.of_terms({m: c * b for m, c in terms(a).items()})
+    total: dict[Monomial, int] = {}
+    for left, left_coefficient in terms(a).items():
+        for right, right_coefficient in b.terms.items():
+            monomial = tuple(sorted(left + right, key=_text))
+            total[monomial] = total.get(monomial, 0) + left_coefficient * right_coefficient
+    return Dim.of_terms(total)
+
+
+def _subtract(a: Size, b: Size) -> Size:
+    return _add(a, -b)
+
+
+def _floor_divide(a: Size, b: Size) -> Size:
+    if isinstance(b, int) and b <= 0:
+        if b == 0:
+            raise ZeroDivisionError(f"the dim {a} was divided by zero")
+        return quotient(-a, -b)
+    return quotient(a, b)
+
+
+def _remainder(a: Size, b: Size) -> Size:
+    return _subtract(a, _multiply(_floor_divide(a, b), b))
+
+
+_text = operator.attrgetter("text")
+
+
+class Dim:
+    """A size that is known only at run time: `Dim("batch")`, or `Dim("seq") * 2 + 1`.
+
+    `Dim(3)` is the int 3. Arithmetic with floats or tensors gives a traced scalar.
+    """
+
+    trace: ClassVar[Callable[[Dim], Any]]  # Makes the traced scalar; the dialect provides it.
+    terms: dict[Monomial, int]
+    __array_ufunc__ = None
+
+    def __new__(cls, value: Any) -> Any:
+        return as_size(value)
+
+    @staticmethod
+    def of_terms(terms: Mapping[Monomial, int]) -> Size:
+        kept = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+        if not any(kept):
+            return kept.get((), 0)
+        dim = object.__new__(Dim)
+        dim.terms = kept
+        return dim
+
+    @functools.cached_property
+    def leaves(self) -> frozenset[Atom]:
+        return frozenset().union(*(atom.leaves for monomial in self.terms for atom in monomial))
+
+    @functools.cached_property
+    def _spelling(self) -> str:
+        def spell(monomial: Monomial, coefficient: int) -> str:
+            factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
+            alone = len(monomial) == 1 and not factors and (coefficient > 0 or len(self.terms) > 1)
+            for atom in monomial:
+                bare = alone or not isinstance(atom, Quotient)
+                factors.append(atom.text if bare else f"({atom.text})")
+            return (" - " if coefficient < 0 else " + ") + " * ".join(factors)
+
+        text = "".join(spell(*term) for term in ordered_terms(self))
+        return text[3:] if text[1] == "+" else f"0{text}"
+
+    def __str__(self) -> str:
+        return self._spelling
+
+    def __repr__(self) -> str:
+        return f"Dim({self._spelling!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_size, (str(self),)
+
+    def __hash__(self) -> int:
+        return hash(self._spelling)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return self._spelling == other
+        if isinstance(other, Dim):
+            return self.terms == other.terms
+        return False if isinstance(other, int) else NotImplemented
+
+    def __int__(self) -> int:
+        raise TraceError(
+            f"the dim {self} is symbolic, so it has no value while tracing",
+            "Pass it to ops as it is, or give this axis a fixed size.",
+        )
+
+    __index__ = __int__
+
+    def __neg__(self) -> Size:
+        return _multiply(self, -1)
+
+    __add__, __radd__ = _arithmetic(_add, "add"), _arithmetic(_add, "add", True)
+    __sub__, __rsub__ = _arithmetic(_subtract, "sub"), _arithmetic(_subtract, "sub", True)
+    __mul__, __rmul__ = _arithmetic(_multiply, "mul"), _arithmetic(_multiply, "mul", True)
+    __mod__, __rmod__ = _arithmetic(_remainder, "mod"), _arithmetic(_remainder, "mod", True)
+    __floordiv__ = _arithmetic(_floor_divide, "floordiv")
+    __rfloordiv__ = _arithmetic(_floor_divide, "floordiv", True)
+    __truediv__, __rtruediv__ = _arithmetic(None, "truediv"), _arithmetic(None, "truediv", True)
+    __pow__, __rpow__ = _arithmetic(None, "pow"), _arithmetic(None, "pow", True)
+    __lt__, __le__ = _arithmetic(None, "lt"), _arithmetic(None, "le")
+    __gt__, __ge__ = _arithmetic(None, "gt"), _arithmetic(None, "ge")
+
+
+DimLike: TypeAlias = int | str | Dim
+
+
+def symbol(name: str) -> Dim:
+    return Symbol.intern(name).dim
+
+
+def as_size(value: DimLike | SupportsIndex) -> Size:
+    """A size from an integer, a `Dim` or an expression such as `"seq + 1"`."""
+    if isinstance(value, Dim):
+        return value
+    if isinstance(value, str):
+        return symbol(value) if value.isidentifier() else from_tree(grammar.parse(value, "dim"))
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"a dim is an int, a name or a Dim, not {value!r}") from None
+
+
+def from_tree(tree: Any) -> Size:
+    """The size that a parsed expression stands for."""
+    if tree.data in ("number", "name"):
+        text = str(tree.children[0])
+        return int(text) if tree.data == "number" else symbol(text)
+    combine: dict[str, Callable[..., Size]] = {
+        "add": operator.add,
+        "subtract": operator.sub,
+        "multiply": operator.mul,
+        "divide": quotient,
+        "maximum": maximum,
+    }
+    return combine[tree.data](*map(from_tree, tree.children))
+
+
+def terms(size: Size) -> Mapping[Monomial, int]:
+    return size.terms if isinstance(size, Dim) else {(): size}
+
+
+def ordered_terms(size: Size) -> list[tuple[Monomial, int]]:
+    """The terms in canonical order: added ones first, constants last among each."""
+    return sorted(terms(size).items(), key=lambda t: (t[1] < 0, not t[0], [*map(_text, t[0])]))
+
+
+def leaves(size: Size) -> frozenset[Atom]:
+    return size.leaves if isinstance(size, Dim) else frozenset()
+
+
+def symbols(*sizes: Size) -> set[str]:
+    """The names that `sizes` depend on."""
+    return {leaf.text for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)}
+
+
+def symbol_name(size: Size) -> str | None:
+    """The name, if `size` is nothing but one."""
+    return str(size) if isinstance(size, Dim) and str(size).isidentifier() else None
+
+
+def atoms(size: Size) -> Iterator[Atom]:
+    return (atom for monomial in terms(size) for atom in monomial)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(operator.mul, sizes, 1)
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    return functools.reduce(operator.add, sizes, 0)
+
+
+def substitute(size: Size, replace: Callable[[Atom], Size | None]) -> Size:
+    """`size` with each leaf for which `replace` gives a value replaced by it."""
+    if isinstance(size, int):
+        return size
+    return total(
+        product(atom.substitute(replace) for atom in monomial) * coefficient
+        for monomial, coefficient in size.terms.items()
+    )
+
+
+def bind(size: Size, values: Mapping[str, Size]) -> Size:
+    """`size` with symbols replaced by name."""
+    return substitute(size, lambda atom: values.get(atom.text))
+
+
+def bound(size: Size, upper: bool) -> Size | None:
+    """The highest or lowest value of `size` over all loop indices in it, if known."""
+    limit: Size = 0
+    for monomial, coefficient in terms(size).items():
+        term: Size = coefficient
+        if len(monomial) > 1 and any(atom.varies for atom in monomial):
+            if not all(atom.nonnegative for atom in monomial):
+                return None
+        for atom in monomial:
+            factor = atom.bound(upper == (coefficient > 0)) if atom.varies else atom.dim
+            if factor is None:
+                return None
+            term *= factor
+        limit += term
+    return limit
+
+
+def is_nonnegative(size: Size) -> bool:
+    """Whether `size >= 0` can be proved."""
+
+    def plainly(value: Size) -> bool:
+        return all(c >= 0 and all(a.nonnegative for a in m) for m, c in terms(value).items())
+
+    if plainly(size):
+        return True
+    lowest = bound(size, upper=False)
+    return lowest is not None and plainly(lowest)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    if is_nonnegative(a - b):
+        return a
+    if is_nonnegative(b - a):
+        return b
+    return b + Clamp.intern(f"max({a - b}, 0)", [a - b], value=a - b).dim
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return a - maximum(a - b, 0)
+
+
+def unclamped(size: Size) -> Size:
+    """`size` if nothing in it is small enough to be clamped: `max(n - 1, 0)` gives `n - 1`."""
+    return total(
+        product(unclamped(a.value) if isinstance(a, Clamp) else a.dim for a in monomial) * c
+        for monomial, c in terms(size).items()
+    )
+
+
+def ceil_divide(a: Size, b: Size) -> Size:
+    return quotient(a + b - 1, b)
+
+
+def divide(a: Size, b: Size) -> tuple[Size, Size]:
+    """Polynomial division: `(q, r)` with `a == q * b + r`, where `r` is what `b` cannot divide."""
+    lead, scale = max(ordered_terms(b), key=lambda term: (len(term[0]), [*map(_text, term[0])]))
+    whole: Size = 0
+    while True:
+        for monomial, coefficient in terms(a).items():
+            rest = _without(monomial, lead)
+            if coefficient and rest is not None and coefficient % scale == 0:
+                step = Dim.of_terms({rest: coefficient // scale})
+                whole, a = whole + step, a - step * b
+                break
+        else:
+            return whole, a
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in factors:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def quotient(a: Size, b: Size) -> Size:
+    """`a // b` for `b >= 0`, simplified by the ranges of the loop indices in `a`."""
+    if b == 0 or b == 1:
+        return a
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    whole, rest = divide(a, b)
+    if isinstance(b, int):
+        carry = terms(rest).get((), 0) // b
+        whole, rest = whole + carry, rest - carry * b
+    if rest == 0 or (is_nonnegative(rest) and is_nonnegative(b - 1 - rest)):
+        return whole
+    if isinstance(b, int):
+        # (64 * i + j) // 128 is i // 2 when j < 64.
+        common = {math.gcd(b, c) for monomial, c in terms(rest).items() if monomial} - {1}
+        for factor in sorted(common, reverse=True):
+            coarse, fine = divide(rest, factor)
+            if is_nonnegative(fine) and is_nonnegative(factor - 1 - fine):
+                return whole + quotient(coarse, b // factor)
+    text = " // ".join(str(x) if str(x).isalnum() else f"({x})" for x in (rest, b))
+    fields = {"dividend": rest, "divisor": b, "nonnegative": is_nonnegative(rest)}
+    return whole + Quotient.intern(text, [rest, b], **fields).dim
+
+
+def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    """The row-major offset of `index`."""
+    offset: Size = 0
+    for position, size in zip(index, shape, strict=True):
+        offset = offset * size + position
+    return offset
+
+
+def unflatten(offset: Size, shape: Sequence[Size]) -> tuple[Size, ...]:
+    """The index at a row-major `offset` that lies within `shape`."""
+    index: list[Size] = []
+    above: Size = 0
+    for axis, size in enumerate(shape):
+        here = above if size == 1 else quotient(offset, product(shape[axis + 1 :]))
+        index.append(here - above * size)
+        above = here
+    return tuple(index)

@@ -1,0 +1,119 @@
+"""Element types, and how two of them combine."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from opweave.errors import DTypeError
+
+
+class DType(enum.Enum):
+    """An element type. The value is its spelling in type strings."""
+
+    bool = "bool"
+    int8 = "i8"
+    int16 = "i16"
+    int32 = "i32"
+    int64 = "i64"
+    uint8 = "u8"
+    uint16 = "u16"
+    uint32 = "u32"
+    uint64 = "u64"
+    float16 = "f16"
+    bfloat16 = "bf16"
+    float32 = "f32"
+    float64 = "f64"
+
+    def __init__(self, spelling: str) -> None:
+        self._kind = "f" if spelling == "bf16" else spelling[0]
+        self.bits = 8 if spelling == "bool" else int(spelling.lstrip("biuf"))
+        self.size_in_bytes = self.bits // 8
+
+    __hash__ = object.__hash__  # Enum hashes its name in Python, and dtypes key every cache.
+
+    def __str__(self) -> str:
+        return self._value_
+
+    def __repr__(self) -> str:
+        return f"DType.{self.name}"
+
+    def is_float(self) -> builtins.bool:
+        return self._kind == "f"
+
+    def is_half(self) -> builtins.bool:
+        return self._kind == "f" and self.bits == 16
+
+    def is_integral(self) -> builtins.bool:
+        return self._kind in "iu"
+
+    def is_signed_integral(self) -> builtins.bool:
+        return self._kind == "i"
+
+    def is_unsigned_integral(self) -> builtins.bool:
+        return self._kind == "u"
+
+    def to_numpy(self) -> np.dtype[Any]:
+        return _TO_NUMPY[self]
+
+    @staticmethod
+    def from_numpy(dtype: Any) -> DType:
+        try:
+            return _FROM_NUMPY[np.dtype(dtype).newbyteorder("=")]
+        except (KeyError, TypeError):
+            supported = ", ".join(map(str, DType))
+            raise DTypeError(f"unsupported dtype {dtype}", f"Use one of {supported}.") from None
+
+
+_TO_NUMPY: dict[DType, np.dtype[Any]] = {
+    dtype: np.dtype(ml_dtypes.bfloat16 if dtype is DType.bfloat16 else dtype.name)
+    for dtype in DType
+}
+_FROM_NUMPY = {numpy: dtype for dtype, numpy in _TO_NUMPY.items()}
+
+BOOLS = frozenset({DType.bool})
+FLOATS = frozenset(dtype for dtype in DType if dtype.is_float())
+INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integral())
+NUMBERS = FLOATS | INTEGERS
+ALL = frozenset(DType)
+
+
+def as_dtype(dtype: Any) -> DType:
+    """A `DType` from itself, its spelling (`"f32"`) or a NumPy dtype."""
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, str) and dtype in DType._value2member_map_:
+        return DType(dtype)
+    if dtype is None:
+        raise DTypeError("expected a dtype, got None")
+    return DType.from_numpy(dtype)
+
+
+def compute_dtype(dtype: DType) -> DType:
+    """The type that arithmetic on `dtype` is done in."""
+    return DType.float32 if dtype.is_half() else dtype
+
+
+def extremes(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value."""
+    if dtype.is_float():
+        return -np.inf, np.inf
+    if dtype is DType.bool:
+        return False, True
+    info = np.iinfo(dtype.to_numpy())
+    return info.min, info.max
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The one of the two that can hold the other's values."""
+    for wide, narrow in ((a, b), (b, a)):
+        if wide is narrow or narrow is DType.bool:
+            return wide
+        signs_fit = not (wide.is_unsigned_integral() and narrow.is_signed_integral())
+        if wide.bits > narrow.bits and signs_fit and wide.is_float() >= narrow.is_float():
+            return wide
+    raise DTypeError(f"neither {a} nor {b} can hold the other", "Convert one with ops.cast.")

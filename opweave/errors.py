@@ -1,0 +1,76 @@
+"""The exceptions that users see. Each also subclasses the fitting built-in."""
+
+import linecache
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class Source(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+    function: str = ""
+
+    def __str__(self) -> str:
+        place = f"  {self.file}:{self.line}" + (f", in {self.function}" if self.function else "")
+        text = linecache.getline(self.file, self.line).strip()
+        return f"{place}\n    {text}" if text else place
+
+
+def user_source() -> Source | None:
+    """The innermost running line outside opweave."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
+
+
+class OpweaveError(Exception):
+    """What went wrong, where in the user's program, and what to do about it."""
+
+    def __init__(self, message: str, hint: str = "", source: Source | None = None) -> None:
+        super().__init__(message)
+        self.message, self.hint = message, hint
+        self.source = source or user_source()
+        self.op = ""
+
+    def __str__(self) -> str:
+        headline = f"{self.op}: {self.message}" if self.op else self.message
+        return "\n".join(filter(None, [headline, str(self.source or ""), self.hint]))
+
+
+class ShapeError(OpweaveError, ValueError):
+    """Shapes, ranks or axes do not fit."""
+
+
+class DTypeError(OpweaveError, TypeError):
+    """An op does not take this dtype, or two dtypes have no common one."""
+
+
+class ArgumentError(OpweaveError, ValueError, TypeError):
+    """An argument has the wrong kind or value, or there are too few or too many."""
+
+
+class BoundsError(OpweaveError, IndexError):
+    """An index is out of range."""
+
+
+class TraceError(OpweaveError, TypeError):
+    """A traced value was used as if it had contents, or outside its trace."""
+
+
+class DeviceError(OpweaveError, ValueError):
+    """A device is unknown or unusable, or one op mixes several."""
+
+
+class DerivativeError(OpweaveError, TypeError):
+    """A function cannot be differentiated or batched as asked."""
+
+
+class IRError(OpweaveError, ValueError):
+    """MLIR text is malformed or ill-typed. The message holds its location."""
