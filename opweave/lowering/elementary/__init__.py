@@ -1,0 +1,33 @@
+"""Elementary functions of f32 and f64 as branch-free arithmetic, the same on every back end.
+
+The expansions track rounding errors, so a back end must round each node as written: `fma` fused,
+and nothing else contracted or reassociated. No f32 expansion uses a 64-bit type.
+"""
+
+from collections.abc import Callable
+
+from opweave.dialect.scalar import Scalar
+from opweave.lowering.elementary.error_function import erf, erfc
+from opweave.lowering.elementary.exponential import exp, expm1, tanh
+from opweave.lowering.elementary.logarithm import atanh, log, log1p
+from opweave.lowering.elementary.power import powf
+from opweave.lowering.elementary.remainder import fmod
+from opweave.lowering.elementary.trigonometry import acos, cos, sin
+
+__all__ = ["EXPANSIONS"]
+
+EXPANSIONS: dict[str, Callable[..., Scalar]] = {
+    "math.exp": exp,
+    "math.expm1": expm1,
+    "math.tanh": tanh,
+    "math.log": log,
+    "math.log1p": log1p,
+    "math.atanh": atanh,
+    "math.erf": erf,
+    "math.erfc": erfc,
+    "math.sin": sin,
+    "math.cos": cos,
+    "math.acos": acos,
+    "math.powf": powf,
+    "arith.remf": fmod,
+}
