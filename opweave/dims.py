@@ -17,7 +17,6 @@ from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
 from opweave import grammar
 from opweave.errors import ArgumentError, TraceError
 
-Size: TypeAlias = "int | Dim"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 
@@ -219,6 +218,7 @@ class Dim:
     __gt__, __ge__ = _arithmetic(None, "gt"), _arithmetic(None, "ge")
 
 
+Size: TypeAlias = int | Dim
 DimLike: TypeAlias = int | str | Dim
 
 

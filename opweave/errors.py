@@ -1,12 +1,14 @@
 """The exceptions that users see. Each also subclasses the fitting built-in."""
 
+import contextlib
 import linecache
 import os
 import sys
 from types import FrameType
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+# Frames of ours, and of the libraries that call back into us.
+_NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 
 
 class Source(NamedTuple):
@@ -25,7 +27,7 @@ class Source(NamedTuple):
 def user_source() -> Source | None:
     """The innermost running line outside opweave."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 

@@ -1,0 +1,3 @@
+"""The `ow` dialect: its types, its ops with their rules, and the values that trace them."""
+
+from opweave.dialect import ops as ops

@@ -129,7 +129,9 @@ class Scalar:
         """The Python value of a constant, or None."""
         if self.op != "constant":
             return None
-        return np.array(self.detail, f"u{self.dtype.size_in_bytes}").view(self.dtype.to_numpy()).item()
+        return (
+            np.array(self.detail, f"u{self.dtype.size_in_bytes}").view(self.dtype.to_numpy()).item()
+        )
 
     def __bool__(self) -> bool:
         raise TypeError("a Scalar has no value yet; use select")
@@ -149,6 +151,10 @@ class Scalar:
         return apply("arith.negf", self) if self.dtype.is_float() else 0 - self
 
     def __invert__(self) -> Scalar:
+        if self.op == "nonnegative":
+            return nonnegative(-1 - self.indices[0])
+        if self is TRUE or self is FALSE:
+            return FALSE if self is TRUE else TRUE
         return self ^ (True if self.dtype is DType.bool else -1)
 
     def __abs__(self) -> Scalar:
@@ -275,7 +281,9 @@ def _binary(name: str, a: Scalar, b: Scalar) -> Scalar:
     p, q = _polynomial(a), _polynomial(b)
     if p is not None and q is not None and name in ("add", "sub", "mul"):
         result = p + q if name == "add" else p - q if name == "sub" else p * q
-        if len(dims.terms(result)) < 16 and all(abs(c) < _SMALL for c in dims.terms(result).values()):
+        if len(dims.terms(result)) < 16 and all(
+            abs(c) < _SMALL for c in dims.terms(result).values()
+        ):
             return index(result)
     sign = "s" if a.dtype.is_signed_integral() else "u"
     return apply(f"arith.{name}{sign * (name in ('div', 'rem', 'shr'))}i", a, b)
@@ -365,5 +373,7 @@ class Rewriter:
         for node in walk([root], lambda n: () if n in self.done else n.children):
             if node not in self.done:
                 args, at = [self.done[arg] for arg in node.args], [*map(self.index, node.indices)]
-                self.done[node] = self.change(Scalar.make(node.op, node.dtype, args, node.detail, at))
+                self.done[node] = self.change(
+                    Scalar.make(node.op, node.dtype, args, node.detail, at)
+                )
         return self.done[root]

@@ -1,0 +1,25 @@
+"""The public interface: graphs, their types, and function transforms. Ops are in `dsl.ops`."""
+
+from opweave.devices import DeviceRef
+from opweave.dialect.types import BufferType, Shape, TensorType
+from opweave.dims import Dim
+from opweave.dsl import ops
+from opweave.dsl.graphs import from_mlir, graph
+from opweave.dtypes import DType
+from opweave.runtime.array import Array, Buffer
+from opweave.runtime.executable import Executable
+
+__all__ = [
+    "Array",
+    "Buffer",
+    "BufferType",
+    "DType",
+    "DeviceRef",
+    "Dim",
+    "Executable",
+    "Shape",
+    "TensorType",
+    "from_mlir",
+    "graph",
+    "ops",
+]

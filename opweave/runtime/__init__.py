@@ -1,0 +1,1 @@
+"""What runs a compiled graph. Nothing in here imports MLIR."""

@@ -1,0 +1,26 @@
+"""Every op, a file per family. `opweave.dsl.ops` is the public part.
+
+Families reach each other through this package (`ops.sum`), at call time.
+"""
+
+from opweave.dialect.ops.activations import *
+from opweave.dialect.ops.arithmetic import *
+from opweave.dialect.ops.attend import *
+from opweave.dialect.ops.buffers import *
+from opweave.dialect.ops.checks import *
+from opweave.dialect.ops.contractions import *
+from opweave.dialect.ops.control import *
+from opweave.dialect.ops.creation import *
+from opweave.dialect.ops.elementary import *
+from opweave.dialect.ops.gathers import *
+from opweave.dialect.ops.host import *
+from opweave.dialect.ops.indexing import *
+from opweave.dialect.ops.joining import *
+from opweave.dialect.ops.logic import *
+from opweave.dialect.ops.normalization import *
+from opweave.dialect.ops.reductions import *
+from opweave.dialect.ops.regions import *
+from opweave.dialect.ops.slicing import *
+from opweave.dialect.ops.sorting import *
+from opweave.dialect.ops.views import *
+from opweave.dialect.ops.windowing import *

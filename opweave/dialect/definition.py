@@ -1,0 +1,268 @@
+"""What an op is: one annotated function, and the rules that transforms look up on it.
+
+A *primitive*'s function checks its operands and returns the result types. A *composite*'s
+function is its definition in other ops, from which its types, verifier, derivatives and code
+all follow. Both are called like the function, and emit one `ow` op.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from opweave import dims
+from opweave.dialect import graph, promotion
+from opweave.dialect.graph import Block, Op, scope
+from opweave.dialect.parameters import parameters_of
+from opweave.dialect.types import BufferType, TensorType, Type
+from opweave.dialect.value import Value
+from opweave.errors import ArgumentError, DeviceError, OpweaveError, user_source
+
+Result = TypeVar("Result")
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+Tangents: TypeAlias = Sequence[Value | None]  # None is a zero that costs nothing.
+
+DEFINITIONS: dict[str, Definition[Any]] = {}
+
+
+@contextmanager
+def named(name: str) -> Iterator[None]:
+    """Makes errors name this op. The outermost wins, since that is the one the user called."""
+    try:
+        yield
+    except OpweaveError as error:
+        error.op = name
+        raise
+
+
+def wrapper(function: Rule) -> Rule:
+    """Marks a plain function that picks or prepares ops, so that errors carry its name."""
+    return named(function.__name__)(function)
+
+
+class Definition(Generic[Result]):
+    """One op of the dialect."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str = "",
+        effect: str = "",
+        prepare: Callable[..., Sequence[Value]] | None = None,
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.name = function, name or function.__name__
+        self.effect = effect  # "read", "write", "allocate", "check" or none.
+        self.prepare = prepare  # Turns what the user passed into operands.
+        self.signature = inspect.signature(function, eval_str=True)
+        self.parameters = parameters_of(self.signature)
+        self.operands = [p for p in self.parameters if p.is_operand]
+        self.attributes = [p for p in self.parameters if p.role == "attribute"]
+        self.region_count = sum(p.role == "region" for p in self.parameters)
+        self.element_rule: Callable[..., Any] | None = None
+        self.jvp_rule: Callable[..., Any] | None = None
+        self.vjp_rule: Callable[..., Any] | None = None
+        self.batch_rule: Callable[..., Any] | None = None
+        assert self.name not in DEFINITIONS, f"ow.{self.name} is defined twice"
+        DEFINITIONS[self.name] = self
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}{self.signature}>"
+
+    @functools.cached_property
+    def result_count(self) -> int | None:
+        """How many results there are, if that is always the same."""
+        returns = self.signature.return_annotation
+        return 0 if returns is None else None if hasattr(returns, "__args__") else 1
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Result:
+        try:
+            try:
+                bound = self.signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise ArgumentError(str(error)) from None
+            bound.apply_defaults()
+            operands = self._operands(bound.arguments)
+            regions = [bound.arguments[p.name] for p in self.parameters if p.role == "region"]
+            results = self.emit(operands, self.convert(bound.arguments, operands), regions)
+        except OpweaveError as error:
+            error.op = self.name
+            raise
+        returns: Any = getattr(self.signature.return_annotation, "__origin__", None)
+        return returns(results) if returns else results[0] if results else None  # type: ignore[return-value]
+
+    def _operands(self, given: dict[str, Any]) -> Sequence[Value]:
+        listed: list[Any] = []
+        for parameter in self.operands:
+            value = given[parameter.name]
+            if parameter.many and (isinstance(value, Value) or not hasattr(value, "__iter__")):
+                raise ArgumentError(f"{parameter.name} must be a list of tensors, not {value!r}")
+            listed += (
+                value if parameter.many else [value] * (value is not None or not parameter.optional)
+            )
+        return self.prepare(*listed) if self.prepare else [*map(promotion.as_value, listed)]
+
+    def convert(self, given: dict[str, Any], operands: Sequence[Value]) -> dict[str, Any]:
+        """The attributes in `given`, checked and in canonical form."""
+        rank, attrs = operands[0].rank if operands else 0, {}
+        for parameter in self.attributes:
+            value = given.get(parameter.name, parameter.default)
+            if value is inspect.Parameter.empty:
+                raise ArgumentError(f"the attribute {parameter.name} is missing")
+            attrs[parameter.name] = parameter.convert(value, rank)
+        return attrs
+
+    def invoke(
+        self, operands: Sequence[Any], attrs: dict[str, Any], regions: Sequence[Block]
+    ) -> Any:
+        """Calls the op's function."""
+        rest, blocks = list(operands), iter(regions)
+        arguments = dict(attrs)
+        for position, parameter in enumerate(self.operands):
+            count = len(rest) - len(self.operands[position + 1 :]) if parameter.many else 1
+            taken, rest = rest[:count], rest[count:]
+            if count < 0 or not (taken or parameter.many or parameter.optional):
+                raise ArgumentError(f"the operand {parameter.name} is missing")
+            if parameter.role != "any":
+                taken = [getattr(value, parameter.role, value) for value in taken]
+            arguments[parameter.name] = taken if parameter.many else taken[0] if taken else None
+        if rest:
+            raise ArgumentError(f"there are {len(rest)} operands too many")
+        arguments |= {p.name: next(blocks) for p in self.parameters if p.role == "region"}
+        return self.function(**arguments)
+
+    def infer(
+        self, operands: Sequence[Value], attrs: dict[str, Any], regions: Sequence[Block]
+    ) -> Sequence[Type]:
+        """The result types. Raises if the op is invalid, so this is also its verifier."""
+        with graph.changed(
+            blocks=[Block()]
+        ):  # Takes the `require` ops, which `requirements` reads.
+            return _listed(self.invoke(operands, attrs, regions))
+
+    def requirements(self, op: Op) -> list[Op]:
+        """The `ow.require` ops that must hold for a primitive to stay within its operands."""
+        with graph.changed(blocks=[checks := Block()], source=op.source):
+            self.invoke(op.operands, op.attrs, op.regions)
+        return checks.ops
+
+    def emit(
+        self,
+        operands: Sequence[Value],
+        attrs: dict[str, Any],
+        regions: Sequence[Block] = (),
+        types: Sequence[Type] | None = None,
+    ) -> tuple[Value, ...]:
+        """Appends the op to the open block. Passes give `types` when they know them."""
+        if types is None:
+            graph.check_visible(operands)
+            if not regions and self.name != "yield":
+                assert_same_device(*operands)
+            types = self.infer(operands, attrs, regions)
+        block = graph.current_block()
+        return Op(
+            self, operands, attrs, regions, types, scope.source or user_source(), block
+        ).results
+
+    def binds(self, op: Op) -> set[str]:
+        name = dims.symbol_name(op.dim) if self.name == "bind_dim" else None
+        return {name} if name else set()
+
+    def element(self, rule: Rule) -> Rule:
+        """`rule(op, at, read)` gives the `Scalar` at index `at`. Such ops fuse into their users."""
+        self.element_rule = rule
+        return rule
+
+    def jvp(self, rule: Rule) -> Rule:
+        """`rule(op, *tangents)` gives the result's tangent, or a list for several results."""
+        self.jvp_rule = rule
+        return rule
+
+    def vjp(self, rule: Rule) -> Rule:
+        """`rule(op, *cotangents)` gives a list, one per operand. Unused ones are removed."""
+        self.vjp_rule = rule
+        return rule
+
+    def transpose(self, rule: Rule) -> Rule:
+        """The VJP of an op that is linear in its float operands, and so is its own JVP."""
+
+        def push(op: Op, *tangents: Value | None) -> Any:
+            pairs = zip(op.operands, tangents, strict=True)
+            return op.again(*(promotion.dense(t, x) if x.dtype.is_float() else x for x, t in pairs))
+
+        self.jvp_rule = push
+        return self.vjp(rule)
+
+    def batch(self, rule: Rule) -> Rule:
+        """`rule(op, *operands)` applies the op to operands that all have a new first axis."""
+        self.batch_rule = rule
+        return rule
+
+
+class Composite(Definition[Result]):
+    """An op that is defined in other ops."""
+
+    def expansion(self, operands: Sequence[Value], attrs: dict[str, Any]) -> Block:
+        """The definition, traced for these operand types."""
+        device = operands[0].device if operands else scope.device
+        return _expand(self, tuple(x.type for x in operands), _Attributes(attrs), device)
+
+    def infer(
+        self, operands: Sequence[Value], attrs: dict[str, Any], regions: Sequence[Block]
+    ) -> Sequence[Type]:
+        return self.expansion(operands, attrs).types
+
+    def binds(self, op: Op) -> set[str]:
+        if not (mentioned := op.symbols()):
+            return mentioned
+        inner = self.expansion(op.operands, op.attrs).ops
+        return mentioned & {name for step in inner for name in step.binds}
+
+
+class _Attributes:
+    """Compares by spelling, because 0.0, -0.0, 0 and False are all equal in Python."""
+
+    def __init__(self, attrs: dict[str, Any]) -> None:
+        self.attrs, self.text = attrs, repr(attrs)
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Attributes) and self.text == other.text
+
+
+@functools.lru_cache(maxsize=2048)
+def _expand(op: Composite[Any], types: tuple[Type, ...], key: _Attributes, device: Any) -> Block:
+    with graph.isolated(device):
+        return graph.build(types, lambda *args: _listed(op.invoke(args, key.attrs, ())))
+
+
+def _listed(results: Any) -> list[Any]:
+    single = isinstance(results, Value | TensorType | BufferType)
+    return [results] if single else list(results or ())
+
+
+def assert_same_device(*values: Any, **named_values: Any) -> None:
+    """Raises `DeviceError` unless all tensors and buffers are on one device."""
+    placed = [v for v in (*values, *named_values.values()) if isinstance(v, Value)]
+    for value in placed[1:]:
+        if value.device != placed[0].device:
+            raise DeviceError(
+                f"the operands are on different devices, {placed[0].device} and {value.device}",
+                "Move one with ops.transfer_to.",
+            )
+
+
+def primitive(**options: Any) -> Callable[[Callable[..., Any]], Definition[Any]]:
+    """Defines an op by a function that returns its result types."""
+    return lambda function: Definition(function, **options)
+
+
+def composite(**options: Any) -> Callable[[Callable[..., Result]], Composite[Result]]:
+    """Defines an op by a function that computes it from other ops."""
+    return lambda function: Composite(function, **options)

@@ -1,0 +1,128 @@
+"""The only module that imports the MLIR bindings, and the home of their workarounds."""
+
+import functools
+import re
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch_mlir import ir as ir
+from torch_mlir._mlir_libs import _mlirDialectsIRDL, _mlirDialectsLLVM
+from torch_mlir.passmanager import PassManager as PassManager
+
+# The bindings import a dialect's module whenever they wrap one of its ops. A failed import is
+# retried every time, and the generated modules take longer to load than a small graph to compile.
+_DIALECTS = ["arith", "cf", "func", "irdl", "linalg", "llvm", "math", "scf", "tensor", "vector"]
+sys.modules["torch_mlir.dialects.ow"] = sys.modules[__name__]
+
+_creation = threading.RLock()
+_setup: list[Callable[[], None]] = []
+_contexts: list[Any] = []
+
+
+def on_new_context(setup: Callable[[], None]) -> Callable[[], None]:
+    """Registers work to do once, when the context is made."""
+    _setup.append(setup)
+    return setup
+
+
+def context() -> Any:
+    """The one context, which every thread shares under the GIL."""
+    with _creation:  # Concurrent dialect loads crash.
+        if not _contexts:
+            made = ir.Context(load_on_create_dialects=_DIALECTS)
+            made.enable_multithreading(False)  # Python callbacks deadlock on MLIR's threads.
+            with made, ir.Location.unknown():
+                for setup in _setup:
+                    setup()
+            _contexts.append(made)
+        return _contexts[0]
+
+
+@contextmanager
+def active() -> Iterator[None]:
+    """Makes the context current. As a decorator, `@active()` does so for a whole function."""
+    with context(), ir.Location.unknown():
+        yield
+
+
+def load_dialect(irdl: str) -> None:
+    _mlirDialectsIRDL.load_dialects(ir.Module.parse(irdl))
+
+
+@functools.cache
+def attribute(text: str) -> Any:
+    return ir.Attribute.parse(text, context())
+
+
+@functools.cache
+def type_(text: str) -> Any:
+    return ir.Type.parse(text, context())
+
+
+def integer(value: int, bits: int = 64) -> Any:
+    return ir.IntegerAttr.get(type_(f"i{bits}"), (value + 2**63) % 2**64 - 2**63)
+
+
+def create_function(
+    module: Any, name: str, inputs: Sequence[Any], outputs: Sequence[Any], **attributes: Any
+) -> Any:
+    """Appends a `func.func` to `module`, and returns its entry block."""
+    attributes["sym_name"] = ir.StringAttr.get(name)
+    attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(inputs, outputs))
+    where = ir.InsertionPoint(module.body)
+    function = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=where)
+    return function.regions[0].blocks.append(*inputs)
+
+
+def to_text(module: Any, locations: bool = False) -> str:
+    return str(module.operation.get_asm(enable_debug_info=locations, assume_verified=True))
+
+
+def run_pipeline(module: Any, pipeline: str, verify: bool = True) -> None:
+    """Runs upstream passes, given as for `mlir-opt --pass-pipeline`."""
+    manager = PassManager.parse(pipeline, context())
+    manager.enable_verifier(verify)
+    manager.run(module.operation)
+
+
+_FLOAT_TOKEN = re.compile(
+    r'"[^"]*"|(?<![\w.%@$!-])(?:(?P<type>half|float|double)\b|(?P<literal>'
+    r"f0x[0-9A-F]+|[-+]?\d+\.\d+(?:e[-+]\d+)?|[-+](?:inf|qnan|s?nan\(0x\w+\))))"
+)
+_FLOAT_FORMATS = {"half": ("e", "H", 10), "float": ("f", "I", 23), "double": ("d", "Q", 52)}
+
+
+def _float_bits(literal: str, kind: str) -> int:
+    as_float, as_integer, mantissa = _FLOAT_FORMATS[kind]
+
+    def bits(text: str) -> int:
+        return int(struct.unpack(as_integer, struct.pack(as_float, float(text)))[0])
+
+    if literal.startswith("f0x"):
+        return int(literal[3:], 16)
+    if "nan" not in literal:
+        return bits(literal)
+    payload = int(literal[literal.index("(") + 1 : -1], 16) if "(" in literal else 0
+    return bits(literal[0] + "inf") | ("snan" not in literal) << mantissa - 1 | payload
+
+
+def to_llvm_ir(module: Any) -> str:
+    """LLVM IR text that llvmlite reads. Its LLVM is older, and spells float literals otherwise.
+
+    Every op must be in the LLVM dialect already: the translation crashes on any other.
+    """
+    kind = "float"
+
+    def respell(token: re.Match[str]) -> str:
+        nonlocal kind
+        kind = token["type"] or kind
+        if not token["literal"]:
+            return token[0]
+        width = 8 * struct.calcsize(_FLOAT_FORMATS[kind][0])
+        return f"bitcast (i{width} {_float_bits(token['literal'], kind)} to {kind})"
+
+    return _FLOAT_TOKEN.sub(respell, _mlirDialectsLLVM.translate_module_to_llvmir(module.operation))

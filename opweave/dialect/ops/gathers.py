@@ -1,0 +1,119 @@
+"""Reading and writing at positions that come from data."""
+
+from collections.abc import Mapping, Sequence
+
+from opweave import dims
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite, primitive
+from opweave.dialect.elementwise import Reader
+from opweave.dialect.graph import Op
+from opweave.dialect.parameters import Axis
+from opweave.dialect.scalar import Index
+from opweave.dialect.types import Shape, TensorType
+from opweave.dialect.value import Value
+from opweave.dims import Size
+from opweave.dtypes import INTEGERS, NUMBERS, DType
+from opweave.errors import DTypeError, ShapeError
+
+__all__ = ["as_positions", "gather", "put", "take", "take_at"]
+
+
+def as_positions(indices: Value) -> Value:
+    """Integer indices as i64."""
+    promotion.check_dtype(indices, INTEGERS, "the indices")
+    if indices.dtype is DType.uint64:  # The largest would otherwise count from the end.
+        indices = ops.minimum(indices, 2**63 - 1)
+    return ops.convert(indices, DType.int64)
+
+
+def _check_indices(x: Value, indices: Sequence[Value]) -> Shape:
+    if len(indices) != x.rank or not indices or any(i.shape != indices[0].shape for i in indices):
+        raise ShapeError(f"needs one index tensor for each axis of {x.type}, all of one shape")
+    for axis, positions in enumerate(indices):
+        promotion.check_dtype(positions, [DType.int64], "the indices")
+        message = f"axis {axis} of {x.type} is empty, so every index is out of range"
+        if x.shape[axis] not in positions.shape:
+            ops.require(x.shape[axis] - 1, message, "bounds", unless_zero=positions.type.size)
+    return indices[0].shape
+
+
+@primitive()
+def take(x: Value, indices: Sequence[Value]) -> TensorType:
+    """`x[indices[0], indices[1], ...]`, with an i64 tensor of one shape for each axis.
+
+    Negative indices count from the end. Use `iota` for an axis that is simply walked.
+    """
+    return x.tensor_type.with_shape(_check_indices(x, indices))
+
+
+def scattered_index(op: Op, at: Index, read: Reader) -> list[Size]:
+    """Where an element of a `take` or a `put` lies."""
+    x = op.operands[0]
+    indices = op.operands[len(op.operands) - x.rank :]
+    return [read.position(i, at, size) for i, size in zip(indices, x.shape, strict=True)]
+
+
+take.element(lambda op, at, read: read(op.operands[0], scattered_index(op, at, read)))
+
+
+@take.transpose
+def _(op: Op, g: Value) -> list[Value | None]:
+    x, *indices = op.operands
+    total = put(ops.widen(ops.zeros_like(x)), ops.widen(g), indices, accumulate=True)
+    return [ops.convert(total, x.dtype), *[None] * len(indices)]
+
+
+take.batch(lambda op, x, *indices: take(x, [ops.iota(indices[0].shape, 0), *indices]))
+
+
+@primitive()
+def put(x: Value, updates: Value, indices: Sequence[Value], accumulate: bool = False) -> TensorType:
+    """`x` with `updates` stored at, or added to, the places that `take` would read.
+
+    Updates apply in row-major order, so the last one to a place stands.
+    """
+    if _check_indices(x, indices) != updates.shape:
+        raise ShapeError(f"the updates {updates.type} differ in shape from the indices")
+    if updates.dtype is not x.dtype:
+        raise DTypeError(f"cannot store {updates.type} in {x.type}", "Convert it with ops.cast.")
+    if accumulate:
+        promotion.check_dtype(x, NUMBERS)
+    return x.tensor_type
+
+
+@put.transpose
+def _(op: Op, g: Value) -> list[Value | None]:
+    x, updates, *indices = op.operands
+    picked, untouched = take(g, indices), [None] * len(indices)
+    if op.accumulate:
+        return [g, picked, *untouched]
+    order = ops.reshape(ops.iota([dims.product(updates.shape)], 0), updates.shape)
+    stood = take(put(ops.full(x.shape, 0, DType.int64), order, indices), indices) == order
+    return [put(g, ops.zeros_like(updates), indices), ops.where(stood, picked, 0), *untouched]
+
+
+put.batch(
+    lambda op, x, updates, *indices: put(
+        x, updates, [ops.iota(updates.shape, 0), *indices], op.accumulate
+    )
+)
+
+
+def take_at(
+    x: Value, picked: Mapping[int, Value], before: Sequence[int], after: Sequence[int]
+) -> Value:
+    """Picks along some axes by index tensors of one shape, which goes between the other axes."""
+    middle = next(iter(picked.values())).shape
+    shape = [*(x.shape[axis] for axis in before), *middle, *(x.shape[axis] for axis in after)]
+    indices = {axis: ops.iota(shape, at) for at, axis in enumerate(before)}
+    indices |= {axis: ops.iota(shape, at - len(after)) for at, axis in enumerate(after)}
+    for axis, positions in picked.items():
+        aligned = ops.reshape(as_positions(positions), [*middle, *[1] * len(after)])
+        indices[axis] = promotion.conform(aligned, shape)
+    return take(x, [indices[axis] for axis in range(x.rank)])  # type: ignore[no-any-return]
+
+
+@composite()
+def gather(input: Value, indices: Value, axis: Axis) -> Value:
+    """The slices of `input` at `indices` along `axis`, as `np.take`. Negative indices wrap."""
+    return take_at(input, {axis: indices}, range(axis), range(axis + 1, input.rank))

@@ -1,0 +1,146 @@
+"""Reductions and running sums. A reduced axis is kept, with size 1."""
+
+import builtins
+from typing import Any
+
+from opweave import dims
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite, primitive, wrapper
+from opweave.dialect.graph import Op
+from opweave.dialect.parameters import Axes, Axis
+from opweave.dialect.types import TensorType
+from opweave.dialect.value import Value
+from opweave.dtypes import FLOATS, NUMBERS, DType
+from opweave.errors import ArgumentError
+
+__all__ = [
+    "argmax", "argmin", "cumsum", "max", "mean", "min", "reduce_max", "reduce_min", "stdev", "sum",
+    "var",
+]  # fmt: skip
+
+
+def _reduced(x: Value, axes: tuple[int, ...]) -> TensorType:
+    return x.tensor_type.with_shape(1 if i in axes else size for i, size in enumerate(x.shape))
+
+
+def _next_axes(op: Op, x: Value) -> Any:
+    return op.again(x, axis=tuple(axis + 1 for axis in op.axis))
+
+
+@primitive()
+def sum(x: Value, axis: Axes = -1) -> TensorType:
+    """The sum along an axis or a tuple of axes. Integers keep their dtype, and wrap."""
+    promotion.check_dtype(x, NUMBERS)
+    return _reduced(x, axis)
+
+
+sum.transpose(lambda op, g: [ops.broadcast_to(g, op.operands[0].shape)])
+sum.batch(_next_axes)
+
+
+@primitive()
+def reduce_max(x: Value, axis: Axes = -1) -> TensorType:
+    """The largest element along some axes. NaN wins; with no elements, the lowest value."""
+    return _reduced(x, axis)
+
+
+@primitive()
+def reduce_min(x: Value, axis: Axes = -1) -> TensorType:
+    """The smallest element along some axes. NaN wins; with no elements, the highest value."""
+    return _reduced(x, axis)
+
+
+def _shared_among_ties(op: Op, d: Value) -> Value:
+    (x,) = op.operands
+    chosen = x == op.result
+    return ops.where(chosen, d, 0) / sum(ops.cast(chosen, d.dtype), op.axis)
+
+
+for _extreme in (reduce_max, reduce_min):
+    _extreme.jvp(
+        lambda op, t: ops.convert(sum(_shared_among_ties(op, ops.widen(t)), op.axis), t.dtype)
+    )
+    _extreme.vjp(lambda op, g: [ops.convert(_shared_among_ties(op, ops.widen(g)), g.dtype)])
+    _extreme.batch(_next_axes)
+
+
+def _either(pairwise: Any, reduce: Any, x: Any, y: Any, axis: Any) -> Any:
+    if y is not None and axis is not None:
+        raise ArgumentError("takes a second operand or an axis, not both")
+    return reduce(x, -1 if axis is None else axis) if y is None else pairwise(x, y)
+
+
+@wrapper
+def max(x: Any, y: Any = None, /, axis: Any = None) -> Value:
+    """The larger of `x` and `y`, or without `y` the largest element along `axis`, by default the last."""
+    return _either(ops.maximum, reduce_max, x, y, axis)  # type: ignore[no-any-return]
+
+
+@wrapper
+def min(x: Any, y: Any = None, /, axis: Any = None) -> Value:
+    """The smaller of `x` and `y`, or without `y` the smallest element along `axis`, by default the last."""
+    return _either(ops.minimum, reduce_min, x, y, axis)  # type: ignore[no-any-return]
+
+
+@composite()
+def mean(x: Value, axis: Axes = -1) -> Value:
+    """The mean along an axis or a tuple of axes. That of integers keeps their dtype, and truncates."""
+    promotion.check_dtype(x, NUMBERS)
+    count = dims.product(x.shape[i] for i in axis)
+    if x.dtype.is_float():
+        return ops.convert(sum(ops.widen(x), axis) / count, x.dtype)
+    # Whole parts and remainders are summed apart, so that large integers do not overflow.
+    wide = ops.convert(x, DType.uint64 if x.dtype is DType.uint64 else DType.int64)
+    rest = sum(wide % count, axis)
+    floor = sum(wide // count, axis) + rest // count
+    return ops.convert(ops.where((floor < 0) & (rest % count != 0), floor + 1, floor), x.dtype)
+
+
+@composite()
+def var(x: Value, axis: Axes = -1) -> Value:
+    """The population variance along some axes."""
+    promotion.check_dtype(x, FLOATS)
+    centered = ops.widen(x) - mean(ops.widen(x), axis)
+    return ops.convert(mean(centered * centered, axis), x.dtype)
+
+
+def stdev(x: Value, axis: Any = -1) -> Value:
+    """The population standard deviation along some axes."""
+    return ops.sqrt(var(x, axis))
+
+
+def _first(x: Value, best: Value, axes: tuple[int, ...]) -> Value:
+    """The first position that holds `best`; along several axes, as if they were flattened."""
+    position = ops.full(x.shape, 0, DType.int64)
+    for axis in axes:
+        position = position * x.shape[axis] + ops.iota(x.shape, axis)
+    last = dims.maximum(dims.product(x.shape[axis] for axis in axes) - 1, 0)
+    found = reduce_min(ops.where((x == best) | (x != x), position, last), axes)
+    return (
+        ops.minimum(found, last)
+        if builtins.any(x.shape[i] == 0 or not isinstance(x.shape[i], int) for i in axes)
+        else found
+    )
+
+
+@composite()
+def argmax(x: Value, axis: Axes = -1) -> Value:
+    """The position of the largest element, as i64. The first wins a tie, and NaN counts as largest."""
+    return _first(x, reduce_max(x, axis), axis)
+
+
+@composite()
+def argmin(x: Value, axis: Axes = -1) -> Value:
+    """The position of the smallest element, as i64. The first wins a tie, and NaN counts as smallest."""
+    return _first(x, reduce_min(x, axis), axis)
+
+
+@primitive()
+def cumsum(x: Value, axis: Axis = -1, exclusive: bool = False, reverse: bool = False) -> TensorType:
+    """The running sum. An `exclusive` one leaves out each element itself."""
+    promotion.check_dtype(x, NUMBERS)
+    return x.tensor_type
+
+
+cumsum.transpose(lambda op, g: [op.again(g, reverse=not op.reverse)])
+cumsum.batch(lambda op, x: op.again(x, axis=op.axis + 1))

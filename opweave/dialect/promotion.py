@@ -1,0 +1,172 @@
+"""From what users pass to operands: Python scalars, arrays, common dtypes and broadcasting."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from opweave import dims, dtypes
+from opweave.dialect import graph, ops
+from opweave.dialect.types import Shape, TensorType
+from opweave.dialect.value import Value
+from opweave.dims import Dim, Size
+from opweave.dtypes import DType
+from opweave.errors import ArgumentError, DTypeError, ShapeError
+
+_SCALARS = (bool, int, float, np.number, np.bool_)
+
+
+def is_weak(x: Any) -> bool:
+    """Whether `x` is a scalar that takes the dtype of the tensors it meets."""
+    return x.wide is not None if isinstance(x, Value) else isinstance(x, (*_SCALARS, Dim))
+
+
+def weaken(wide: Value) -> Value:
+    """A weak scalar from a fresh f64, i64 or bool. Used alone, an f64 one is an f32."""
+    narrow = ops.cast(wide, DType.float32) if wide.dtype.is_float() else wide
+    narrow.wide = wide
+    return narrow
+
+
+Dim.trace = lambda dim: weaken(ops.size(dim))
+
+
+def _natural_dtype(x: Any) -> DType:
+    """The dtype that holds a weak scalar exactly."""
+    if isinstance(x, Value):
+        return (x.wide if x.wide is not None else x).dtype
+    if isinstance(x, bool | np.bool_):
+        return DType.bool
+    return DType.int64 if isinstance(x, int | np.integer | Dim) else DType.float64
+
+
+def as_value(x: Any, dtype: DType | None = None) -> Value:
+    """`x` as a traced value. `dtype` is for a weak scalar or a list, which have none."""
+    if isinstance(x, Dim):
+        x = Dim.trace(x)
+    if isinstance(x, Value):
+        if x.wide is None or dtype is None:
+            return x
+        _check_kind(x, dtype)
+        return ops.convert(x.wide, dtype)
+    if isinstance(x, np.generic) and dtype is None:
+        return ops.constant(np.asarray(x))
+    if isinstance(x, _SCALARS):
+        if dtype:
+            _check_kind(x, dtype)
+        return ops.constant(x, dtype)
+    if hasattr(x, "_traced"):
+        return x._traced()  # type: ignore[no-any-return]
+    if isinstance(x, list | tuple):
+        return ops.constant(x, dtype)
+    if hasattr(x, "__array__") or hasattr(x, "__dlpack__"):
+        return ops.constant(x)
+    raise ArgumentError(f"expected a tensor, an array or a number, got {x!r}")
+
+
+def _check_kind(x: Any, dtype: DType) -> None:
+    natural = _natural_dtype(x)
+    if natural.is_float() and not dtype.is_float():
+        raise DTypeError(
+            f"the float {x} does not fit a tensor of {dtype}", "Convert the tensor with ops.cast."
+        )
+
+
+def promote(*operands: Any) -> list[Value]:
+    """The operands with one dtype, on the device of those that have one."""
+    values = [x if is_weak(x) or isinstance(x, list | tuple) else None for x in operands]
+    placed = next((x for x in operands if isinstance(x, Value) and not is_weak(x)), None)
+    with graph.changed(device=graph.scope.device if placed is None else placed.device):
+        strong = {i: as_value(x) for i, x in enumerate(operands) if values[i] is None}
+        if strong:
+            dtype = functools.reduce(dtypes.promote, (x.tensor.dtype for x in strong.values()))
+        else:
+            found = {as_value(x).dtype for x in operands}
+            dtype = max(found, key=lambda d: (d.is_float(), d.bits), default=DType.float32)
+        return [
+            ops.convert(strong[i], dtype) if i in strong else _here(as_value(x, dtype))
+            for i, x in enumerate(operands)
+        ]
+
+
+def _here(x: Value) -> Value:
+    return x if x.device == graph.scope.device else ops.transfer_to(x, graph.scope.device)
+
+
+def widened(operands: Sequence[Any]) -> list[Value] | None:
+    """If every operand is a weak scalar, all of them at full precision."""
+    if not all(map(is_weak, operands)) or all(isinstance(x, _SCALARS) for x in operands):
+        return None
+    dtype = max(map(_natural_dtype, operands), key=lambda d: (d.is_float(), d.bits))
+    wide = [as_value(x, dtype) for x in operands]
+    # An i64 scalar is its own wide form, and would be taken for weak again.
+    return [x if x.wide is None else ops.reshape(x, []) for x in wide]
+
+
+def same_size(a: Size, b: Size) -> bool:
+    """Whether two dims are equal unless a slice ran out; `conform` checks that at run time."""
+    return a == b or dims.unclamped(a) == dims.unclamped(b)
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
+    result: list[Size] = []
+    for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        for other in others:
+            if not same_size(first, other):
+                symbolic = isinstance(first, Dim) or isinstance(other, Dim)
+                raise ShapeError(
+                    f"cannot broadcast {' with '.join(str(Shape(shape)) for shape in shapes)}",
+                    f"The sizes {first} and {other} differ, and neither is 1."
+                    + " If they are always equal, say so with ops.rebind." * symbolic,
+                )
+        result.append(first)
+    return Shape(reversed(result))
+
+
+def conform(x: Value, shape: Sequence[Size]) -> Value:
+    """`x` broadcast to `shape`."""
+    if x.shape == shape:
+        return x
+    aligned = zip(x.shape, shape[len(shape) - x.rank :], strict=False)
+    matched = [want if same_size(have, want) else have for have, want in aligned]
+    if len(matched) == x.rank and x.shape != matched:
+        x = ops.rebind(x, matched)
+    return x if x.shape == shape else ops.broadcast_to(x, shape)
+
+
+def broadcast(*values: Value) -> list[Value]:
+    if all(value.shape == values[0].shape for value in values):
+        return list(values)
+    shape = broadcast_shapes(*(value.shape for value in values))
+    return [conform(value, shape) for value in values]
+
+
+def dense(tangent: Value | None, like: Value) -> Value:
+    """A tangent as a real value, even if it is zero."""
+    return ops.zeros_like(like) if tangent is None else tangent
+
+
+_KINDS = {
+    dtypes.FLOATS: "floats",
+    dtypes.INTEGERS: "integers",
+    dtypes.NUMBERS: "numbers",
+    dtypes.BOOLS: "booleans",
+}
+
+
+def check_dtype(x: Value | TensorType, allowed: Collection[DType], what: str = "") -> None:
+    if x.dtype not in allowed:
+        kinds = _KINDS.get(frozenset(allowed)) or " or ".join(sorted(map(str, allowed)))
+        raise DTypeError(
+            f"{what or 'the operand'} must hold {kinds}, not {x.dtype}", "Convert it with ops.cast."
+        )
+
+
+def check_rank(x: Value, rank: int, what: str = "") -> None:
+    if x.rank != rank:
+        raise ShapeError(f"{what or 'the operand'} must have rank {rank}, but is {x.type}")

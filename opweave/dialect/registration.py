@@ -1,0 +1,181 @@
+"""Declares the ops to MLIR, with their verifiers and effects, and parses text that uses them."""
+
+import itertools
+import re
+from typing import Any
+
+from opweave import dims
+from opweave.dialect import convert, graph, mlir, types
+from opweave.dialect.definition import DEFINITIONS, Definition
+from opweave.dialect.graph import Block, Function
+from opweave.dialect.mlir import ir
+from opweave.errors import ArgumentError, IRError, OpweaveError, ShapeError
+
+# IRDL wants one type within a variadic group, so such ops declare many groups, one per run of
+# equal types. The group sizes are added just before IRDL's verifier runs and removed just after.
+GROUPS = 256
+_SEGMENTS = {"operandSegmentSizes": "operands", "resultSegmentSizes": "results"}
+
+# What linalg cannot say. These appear only inside kernels; `lowering.linalg` checks them.
+KERNEL_OPS = ("kernel_scan", "kernel_scatter", "kernel_sort")
+
+
+def _arity(definition: Definition[Any] | None) -> dict[str, int | None]:
+    if definition is None:
+        return {"operands": None, "results": None}
+    fixed = not any(p.many or p.optional for p in definition.operands)
+    return {
+        "operands": len(definition.operands) if fixed else None,
+        "results": definition.result_count,
+    }
+
+
+def _declare(name: str) -> str:
+    definition, lines = DEFINITIONS.get(name), []
+    for kind, count in _arity(definition).items():
+        names = [f"{kind}{i}" for i in range(GROUPS if count is None else count)]
+        lines += [f"%{name} = irdl.any" for name in names]
+        mode = "variadic " * (count is None)
+        lines += [f"irdl.{kind}({', '.join(f'{n}: {mode}%{n}' for n in names)})"] * bool(names)
+    if definition and definition.region_count:
+        names = [f"region{i}" for i in range(definition.region_count)]
+        lines += [f"%{name} = irdl.region" for name in names]
+        lines.append(f"irdl.regions({', '.join(f'{n}: %{n}' for n in names)})")
+    return f"irdl.operation @{name} {{\n" + "\n".join(lines) + "\n}"
+
+
+class _Verifier:
+    @staticmethod
+    def verify_invariants(op: Any) -> bool:
+        arity = _arity(DEFINITIONS.get(op.name[3:]))
+        for attribute, kind in _SEGMENTS.items():
+            if arity[kind] is None:
+                found = [value.type for value in getattr(op, kind)]
+                runs = [len(list(run)) for _, run in itertools.groupby(found)]
+                if len(runs) > GROUPS:
+                    op.location.emit_error(f"'{op.name}' op has over {GROUPS} runs of types")
+                    return False
+                sizes = runs + [0] * (GROUPS - len(runs))
+                op.attributes[attribute] = ir.DenseI32ArrayAttr.get(sizes, op.context)
+        return True
+
+    @staticmethod
+    def verify_region_invariants(op: Any) -> bool:
+        for attribute in _SEGMENTS:
+            if attribute in op.attributes:
+                del op.attributes[attribute]
+        try:
+            if definition := DEFINITIONS.get(op.name[3:]):
+                with mlir.active():
+                    _verify(definition, op)
+        except OpweaveError as error:
+            op.location.emit_error(f"'{op.name}' op {error.message}")
+            return False
+        return True
+
+
+def _signature_of(region: Any) -> Block:
+    """A block with the region's argument and yield types, which is all that verifiers read."""
+    last = region.blocks[0].operations if len(region.blocks) == 1 else []
+    if not last or last[len(last) - 1].name != "ow.yield":
+        raise ArgumentError("needs one block that ends in ow.yield in each region")
+    block = Block([types.from_mlir(argument.type) for argument in region.blocks[0].arguments])
+    block.outputs = Block([types.from_mlir(v.type) for v in last[len(last) - 1].operands]).args
+    return block
+
+
+def _verify(definition: Definition[Any], op: Any) -> None:
+    known = {parameter.name for parameter in definition.attributes}
+    for name in op.attributes:
+        if name not in known and "." not in name:  # Dotted names belong to other passes.
+            raise ArgumentError(f"has no attribute {name}")
+    stated = [types.from_mlir(result.type) for result in op.results]
+    operands = Block([types.from_mlir(operand.type) for operand in op.operands]).args
+    regions = [_signature_of(region) for region in op.regions]
+    with graph.isolated():
+        attrs = convert.read_attributes(definition, op, operands)
+        inferred = list(definition.infer(operands, attrs, regions))
+    if inferred != stated:
+        raise ShapeError(f"gives {inferred}, but its results are {stated}")
+
+
+class _Effects(ir.MemoryEffectsOpInterface):  # type: ignore[misc]
+    """An op's effects with those nested in it, so that upstream passes keep stores in order."""
+
+    @staticmethod
+    def get_effects(op: Any, effects: Any) -> None:
+        kinds = {"read": ir.MemoryEffect.Read, "allocate": ir.MemoryEffect.Allocate}
+
+        def visit(inner: Any) -> Any:
+            definition = DEFINITIONS.get(inner.name.removeprefix("ow."))
+            binds = any(p.name == "out_dim" for p in definition.attributes) if definition else False
+            if effect := "write" if binds or not definition else definition.effect:
+                if inner.name != "ow.yield":
+                    effects.append(kinds.get(effect, ir.MemoryEffect.Write))
+            return ir.WalkResult.ADVANCE
+
+        op.walk(visit)
+
+
+@mlir.on_new_context
+def _load() -> None:
+    names = [*DEFINITIONS, *KERNEL_OPS, "yield"]
+    buffer = "irdl.type @buffer { %0 = irdl.any irdl.parameters(contents: %0) }"
+    mlir.load_dialect(f"irdl.dialect @ow {{ {buffer} {' '.join(map(_declare, names))} }}")
+    for name in names:
+        _Effects.attach(f"ow.{name}")
+        ir.DynamicOpTrait.attach(f"ow.{name}", _Verifier)
+    ir.IsTerminatorTrait.attach("ow.yield")
+    ir.IsIsolatedFromAboveTrait.attach("ow.fusion")
+
+
+def check_symbols(function: Function) -> None:
+    """Raises unless every symbolic dim has a value before it is used."""
+
+    def check(block: Block, known: set[str]) -> None:
+        for op in block.ops:
+            for region in op.regions:
+                check(region, set(known))
+            known |= op.binds
+            if unknown := sorted(op.symbols() - known):
+                error = ShapeError(
+                    f"the dim {unknown[0]} has no value here",
+                    "A dim is named by an input's type, by ops.rebind or by an op's out_dim.",
+                    op.source,
+                )
+                error.op = op.definition.name
+                raise error
+
+    sizes = [size for argument in function.inputs for size in argument.shape]
+    named = {name for size in sizes if (name := dims.symbol_name(size))}
+    if unknown := sorted(dims.symbols(*(s for a in function.body.args for s in a.shape)) - named):
+        raise ShapeError(f"the dim {unknown[0]} must be a whole axis of some input")
+    check(function.body, named)
+
+
+def diagnostics(error: Any, file: str) -> list[tuple[int, str]]:
+    """The line and the text of each error in an `MLIRError`, as `file:line:column: error: ...`."""
+    found = []
+    for diagnostic in error.error_diagnostics:
+        place = re.search(r'"([^"]*)":(\d+):(\d+)', str(diagnostic.location))
+        name, line, column = place.groups() if place else ("-", "0", "0")
+        text = f"{file if name == '-' else name}:{line}:{column}: error: {diagnostic.message}"
+        found.append((int(line), text))
+    return found
+
+
+@mlir.active()
+def parse(text: str, file: str = "<string>") -> Any:
+    """A verified module. Raises `IRError`, whose message has the place of each fault."""
+    for number, line in enumerate(text.splitlines(), 1):
+        # MLIR fails on this without a diagnostic.
+        if custom := re.match(r"\s*(?:%[^=\"]*=\s*)?(ow\.\w+)(?![\w.]|\s*=)", line):
+            raise IRError(
+                f"{file}:{number}:{custom.start(1) + 1}: error: ow ops have only the generic form, "
+                f'as in "{custom[1]}"(%x) : (tensor<2xf32>) -> tensor<2xf32>'
+            )
+    try:
+        return ir.Module.parse(text)
+    except ir.MLIRError as error:
+        found = [message for _, message in diagnostics(error, file)]
+        raise IRError("\n".join(found) or f"{file}: error: {error.message}") from None

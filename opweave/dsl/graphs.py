@@ -1,0 +1,257 @@
+"""`dsl.graph`: trace, compile, cache and run."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+import optree
+
+from opweave.devices import DeviceRef, usable
+from opweave.dialect import convert, mlir, ops, promotion, registration
+from opweave.dialect import graph as ir_graph
+from opweave.dialect.cloning import Cloner, renamed_dims
+from opweave.dialect.graph import Function, scope
+from opweave.dialect.types import Type
+from opweave.dialect.value import Value
+from opweave.dims import Size, symbols
+from opweave.dsl import compiling, tracing
+from opweave.dsl.signatures import Form, Parameters
+from opweave.errors import ArgumentError, IRError
+from opweave.runtime.executable import Convention, Executable
+from opweave.runtime.machine import Machine
+from opweave.runtime.weights import Data, Snapshots, Weight
+
+
+class CacheInfo(NamedTuple):
+    hits: int
+    misses: int
+    maxsize: int | None
+    currsize: int
+
+
+def _never(*args: Any) -> None:
+    return None
+
+
+class GraphFunction:
+    """A function that is compiled once for each signature that it is called with."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: Sequence[Any] | None,
+        device: str | DeviceRef,
+        weights: Mapping[str, Any] | None,
+        static_argnames: Sequence[str],
+    ) -> None:
+        if not callable(fn):
+            raise ArgumentError(f"dsl.graph takes a function, not {fn!r}")
+        functools.update_wrapper(self, fn, updated=())
+        self._function, self._device, self._named = fn, usable(device), dict(weights or {})
+        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._parameters = Parameters(fn, self._name, inputs, static_argnames, self._device)
+        self._executables: dict[Any, Executable] = {}
+        self._snapshots = Snapshots()
+        self._lock = threading.RLock()
+        self._direct: Callable[..., Any] = _never
+        self._last: tuple[Form, Executable] | None = None
+        self._calls_that_missed = self._hits_without_a_call = 0
+
+    def __repr__(self) -> str:
+        return f"<graph {self._name}>"
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """As a method, it is a graph of its own for each instance."""
+        if instance is None:
+            return self
+        parameters = self._parameters
+        method = types.MethodType(self._function, instance)
+        made = GraphFunction(
+            method, parameters.inputs, self._device, self._named, [*parameters.statics]
+        )
+        return vars(instance).setdefault(self._name, made)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if scope.blocks:
+            return self._call_traced(args, kwargs, "")
+        if not kwargs and (result := self._direct(*args)) is not None:
+            return result
+        leaves, form = self._parameters.split(args, kwargs)
+        if (last := self._last) and last[0] == form and (done := last[1]._try(leaves)):
+            return done[0]
+        executable, missed = self._executable(leaves, form)
+        self._last = form, executable
+        self._direct = (
+            not (form.keywords or self._parameters.statics) and executable._direct
+        ) or _never
+        calls = executable._entry.calls
+        try:
+            return executable._run(leaves)
+        finally:
+            self._calls_that_missed += missed and executable._entry.calls > calls
+
+    def compile(self, *args: Any, **kwargs: Any) -> Executable:
+        """The executable for these arguments, which may be types. With `inputs`, none are needed."""
+        executable, missed = self._executable(*self._split_examples(args, kwargs))
+        self._hits_without_a_call += not missed
+        return executable
+
+    def mlir(self, *args: Any, stage: str = "traced", **kwargs: Any) -> str:
+        """The IR for these arguments at `"traced"`, `"fused"`, `"linalg"` or `"target"`."""
+        leaves, form = self._split_examples(args, kwargs)
+        function, _, _ = self._trace(form, *self._parameters.types(leaves, form))
+        return mlir.to_text(compiling.lowered(function, stage))
+
+    def cache_info(self) -> CacheInfo:
+        """How many calls found a compiled signature, and how many signatures were compiled."""
+        calls = sum(executable._entry.calls for executable in self._executables.values())
+        hits = calls - self._calls_that_missed + self._hits_without_a_call
+        return CacheInfo(hits, len(self._executables), None, len(self._executables))
+
+    def _split_examples(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Any], Form]:
+        declared = self._parameters.inputs
+        if not args and declared:
+            if any(entry is None for entry in optree.tree_leaves(declared, none_is_leaf=True)):
+                raise ArgumentError(
+                    f"{self._name} needs example arguments, since inputs leaves some out"
+                )
+            args = declared
+        return self._parameters.split(tuple(args), kwargs)
+
+    def _trace(
+        self, form: Form, inputs: Sequence[Type], scalars: Sequence[type | None]
+    ) -> tuple[Function, optree.PyTreeSpec, dict[str, Data | None]]:
+        def body(*args: Value) -> Any:
+            leaves = [
+                promotion.weaken(x) if weak else x for x, weak in zip(args, scalars, strict=True)
+            ]
+            return form.apply(self._checked_function, leaves)
+
+        name = self._name if self._name.isidentifier() else "main"
+        return tracing.trace(name, body, inputs, self._device, self._named)
+
+    def _checked_function(self, *args: Any, **kwargs: Any) -> Any:
+        self._parameters.check_call(args, kwargs)
+        return self._function(*args, **kwargs)
+
+    def _executable(self, leaves: Sequence[Any], form: Form) -> tuple[Executable, bool]:
+        """The executable for a call, and whether it had to be compiled."""
+        key = form, *self._parameters.types(leaves, form)
+        with self._lock:
+            if key in self._executables:
+                return self._executables[key], False
+            function, results, arrays = self._trace(*key)
+            sources = {name: self._snapshot(name, array) for name, array in arrays.items()}
+            program = compiling.compile_function(function, Machine.host())
+            convention = Convention(
+                self._name, form.tree, results, self._parameters.labels(form), key[2]
+            )
+            self._executables[key] = Executable(
+                program, compiling.support_library(), convention, sources
+            )
+            self._snapshots.remember(sources.values())
+            return self._executables[key], True
+
+    def _snapshot(self, name: str, array: Data | None) -> Weight:
+        if array is None:
+            raise ArgumentError(
+                f"{self._name}: the weight {name!r} was not supplied", "Pass it in weights=."
+            )
+        return self._snapshots.of(name, array)
+
+    def _call_traced(self, args: Sequence[Any], kwargs: dict[str, Any], prefix: str) -> Any:
+        """Emits this graph as a subgraph of the one that is being traced."""
+        leaves, form = self._parameters.split(tuple(args), kwargs)
+        declared, labels = self._parameters.declared(form), self._parameters.labels(form)
+        values = [
+            promotion.as_value(x, t and t.dtype) for x, t in zip(leaves, declared, strict=True)
+        ]
+        sizes: dict[str, Size] = {}
+        for label, type_, value in zip(labels, declared, values, strict=True):
+            if type_ is not None:
+                self._parameters.match(label, type_, value.type, sizes)
+        if all(name == size for name, size in sizes.items()):
+            sizes = {}
+        # It is traced with the dims that it declares, which are then replaced by the caller's.
+        inner = [
+            t and sizes and x.type.with_shape(t.shape)
+            for x, t in zip(values, declared, strict=True)
+        ]
+        trees = []
+
+        def body(*stand_ins: Value) -> list[Value]:
+            replaced = iter(stand_ins)
+            given = [next(replaced) if type_ else x for x, type_ in zip(values, inner, strict=True)]
+            with scope.recorder.subgraph(prefix, self._named):
+                results, tree = tracing.flatten_results(form.apply(self._checked_function, given))
+            trees.append(tree)
+            return results
+
+        block = ir_graph.build([type_ for type_ in inner if type_], body)
+        outer = symbols(*(size for x in (*values, *block.captures()) for size in x.shape))
+        cloner = Cloner(renamed_dims(block, set() if sizes else outer) | sizes)
+        actual = [x for x, type_ in zip(values, inner, strict=True) if type_]
+        region = ir_graph.build([], lambda: cloner.inline(block, actual))
+        return trees[0].unflatten(ops.call_op(region, self._name))
+
+
+@overload
+def graph(fn: Callable[..., Any], **options: Any) -> GraphFunction: ...
+@overload
+def graph(fn: None = None, **options: Any) -> Callable[[Callable[..., Any]], GraphFunction]: ...
+def graph(  # type: ignore[misc]
+    fn: Callable[..., Any] | None = None,
+    *,
+    inputs: Sequence[Any] | None = None,
+    device: str | DeviceRef = "cpu",
+    weights: Mapping[str, Any] | None = None,
+    static_argnames: Sequence[str] = (),
+) -> Any:
+    """Compiles a function of tensors. Use it as `@dsl.graph` or `@dsl.graph(inputs=[...])`.
+
+    Args:
+        inputs: One entry for each argument: a type such as `"f32[batch, 768]"`, a nest of types,
+            or None to take the type from the call. One compile serves every size of a named dim.
+        device: Where it runs.
+        weights: Arrays by name, for `ops.constant_external`. Captured arrays need no entry.
+        static_argnames: Parameters that are Python values. Each new value compiles again.
+    """
+    if fn is None:
+        return lambda fn: GraphFunction(fn, inputs, device, weights, static_argnames)
+    return GraphFunction(fn, inputs, device, weights, static_argnames)
+
+
+def replay(function: Function, args: Sequence[Value]) -> list[Value]:
+    """Emits a traced function on `args`, declaring its weights by their names."""
+    weights = zip(function.weights, function.body.args[len(function.inputs) :], strict=True)
+    declared = [ops.constant_external(source.names[0], x.tensor_type) for source, x in weights]
+    return Cloner().inline(function.body, [*args, *declared])
+
+
+def from_mlir(text: str, weights: Mapping[str, Any] | None = None) -> GraphFunction:
+    """A graph from traced IR: the module's `@main`, or else its first function.
+
+    `weights` has an array for the name in each `ow.weight` argument.
+    """
+    if not isinstance(text, str):
+        raise ArgumentError(f"from_mlir takes the text of a module, not a {type(text).__name__}")
+    module = registration.parse(text)
+    with mlir.active():
+        functions = [convert.read_function(op) for op in module.body.operations]
+    if not functions or any(weight.prepared_by for weight in functions[0].weights):
+        raise IRError("from_mlir needs a module with a function at the traced stage")
+    function = next((found for found in functions if found.name == "main"), functions[0])
+    registration.check_symbols(function)
+
+    def run(*args: Value) -> Any:
+        results = replay(function, args)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    run.__name__ = function.name
+    return GraphFunction(run, [x.type for x in function.inputs], "cpu", weights, ())

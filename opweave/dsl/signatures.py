@@ -1,0 +1,204 @@
+"""From a call's arguments to the types that a graph is traced for."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import optree
+
+from opweave import dims
+from opweave.devices import DeviceRef
+from opweave.dialect.types import BufferType, TensorType, Type
+from opweave.dialect.value import Value
+from opweave.dims import Size
+from opweave.dtypes import DType
+from opweave.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from opweave.runtime.array import Array, Buffer
+from opweave.runtime.executable import as_array, is_python_scalar
+
+_WIDE = {bool: DType.bool, int: DType.int64, float: DType.float64}
+
+
+@dataclass(frozen=True)
+class Form:
+    """All of a call but its tensors: their nesting, their keywords and the static arguments."""
+
+    tree: optree.PyTreeSpec
+    keywords: tuple[str, ...]  # Of the last dynamic arguments.
+    statics: tuple[tuple[int | str, type, Any], ...]  # By position or keyword. 1 is not 1.0 here.
+
+    def apply(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
+        args = list(self.tree.unflatten(leaves))
+        count = len(args) - len(self.keywords)
+        args, kwargs = args[:count], dict(zip(self.keywords, args[count:], strict=True))
+        for place, _, value in self.statics:
+            if isinstance(place, int):
+                args.insert(place, value)
+            else:
+                kwargs[place] = value
+        return function(*args, **kwargs)
+
+
+class Parameters:
+    """What a graph knows about its function's parameters before any call."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        inputs: Sequence[Any] | None,
+        statics: Sequence[str],
+        device: DeviceRef,
+    ) -> None:
+        self.name, self.device = name, device
+        self.statics = {statics} if isinstance(statics, str) else set(statics)
+        self.signature = inspect.signature(function)
+        listed = self.signature.parameters.values()
+        self.positional = [
+            p.name for p in listed if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        unknown = sorted(self.statics - set(self.signature.parameters))
+        if unknown and not any(p.kind is p.VAR_KEYWORD for p in listed):
+            raise ArgumentError(
+                f"static_argnames has {unknown[0]!r}, but {name} has no such parameter"
+            )
+        if inputs is not None and not isinstance(inputs, list | tuple):
+            raise ArgumentError(
+                f"inputs is a list with one entry for each argument, not {inputs!r}"
+            )
+        self.inputs = None if inputs is None else optree.tree_map(self._declared, tuple(inputs))
+
+    def _declared(self, entry: Any) -> Type:
+        if isinstance(entry, str):
+            return TensorType.parse(entry, self.device)
+        if not isinstance(entry, TensorType | BufferType):
+            raise ArgumentError(
+                f'an input is a type such as "f32[batch, 768]", or None, not {entry!r}'
+            )
+        return entry
+
+    def check_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        try:
+            return self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.name}{self.signature}: {error}") from None
+
+    def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Form]:
+        """The tensors of a call, and the rest."""
+        if not kwargs and not self.statics:
+            leaves, tree = optree.tree_flatten(args)
+            return leaves, Form(tree, (), ())
+        bound = self.check_call(args, kwargs)
+        given = [*enumerate(bound.args), *sorted(bound.kwargs.items())]
+        static = {
+            *self.statics,
+            *(i for i, name in enumerate(self.positional) if name in self.statics),
+        }
+        leaves, tree = optree.tree_flatten(
+            tuple(value for place, value in given if place not in static)
+        )
+        keywords = tuple(
+            place for place, _ in given if place not in static and isinstance(place, str)
+        )
+        form = Form(tree, keywords, tuple((p, type(v), v) for p, v in given if p in static))
+        try:
+            hash(form)
+        except TypeError as error:
+            raise ArgumentError(
+                f"{self.name}: a static argument must be hashable ({error})"
+            ) from None
+        return leaves, form
+
+    def _places(self, form: Form) -> list[int | str]:
+        """The position or the keyword of each dynamic argument."""
+        taken, count = (
+            {place for place, _, _ in form.statics},
+            form.tree.num_children - len(form.keywords),
+        )
+        return [*[i for i in range(count + len(taken)) if i not in taken][:count], *form.keywords]
+
+    def labels(self, form: Form) -> tuple[str, ...]:
+        names = [
+            self.positional[p] if isinstance(p, int) and p < len(self.positional) else str(p)
+            for p in self._places(form)
+        ]
+        return tuple(
+            names[first] + "".join(f"[{key!r}]" for key in rest)
+            for first, *rest in form.tree.paths()
+        )
+
+    def declared(self, form: Form) -> list[Type | None]:
+        """What `inputs` says about each tensor."""
+        if self.inputs is None:
+            return [None] * form.tree.num_leaves
+        entries, places = self.inputs, self._places(form)
+        if (
+            form.statics
+            and len(entries) > len(places)
+            and all(isinstance(p, int) and p < len(entries) for p in places)
+        ):
+            entries = tuple(
+                entries[int(p)] for p in places
+            )  # It has entries for the static ones too.
+        if len(entries) != len(places):
+            raise ArgumentError(
+                f"{self.name} has {len(entries)} inputs, but got {len(places)} arguments"
+            )
+        shape = form.tree.unflatten(range(form.tree.num_leaves))
+        try:
+            return _spread(entries, shape)
+        except ValueError:
+            raise ArgumentError(
+                f"{self.name}: the arguments are not nested as inputs says, {entries}"
+            ) from None
+
+    def types(
+        self, leaves: Sequence[Any], form: Form
+    ) -> tuple[tuple[Type, ...], tuple[type | None, ...]]:
+        """The type to trace each tensor with, and the Python type of those that are weak scalars."""
+        types, scalars = list[Type](), list[type | None]()
+        for i, (leaf, declared) in enumerate(zip(leaves, self.declared(form), strict=True)):
+            scalar = None
+            if isinstance(leaf, Value):
+                raise TraceError(f"{self.name}: a traced {leaf.type} was used outside its trace")
+            if isinstance(leaf, TensorType | BufferType):
+                found = leaf
+            elif declared is not None:
+                is_buffer = isinstance(leaf, Buffer) and isinstance(declared, TensorType)
+                found = declared.as_buffer() if is_buffer else declared  # type: ignore[union-attr]
+            elif is_python_scalar(leaf):
+                scalar = next(kind for kind in _WIDE if isinstance(leaf, kind))
+                found = TensorType(_WIDE[scalar], [], self.device)
+            else:
+                is_plain = isinstance(leaf, np.ndarray | Array | Buffer)
+                array = leaf if is_plain else as_array(self.labels(form)[i], leaf)
+                found = (BufferType if isinstance(leaf, Buffer) else TensorType)(
+                    array.dtype, array.shape, self.device
+                )
+            types.append(found)
+            scalars.append(scalar)
+        return tuple(types), tuple(scalars)
+
+    def match(self, label: str, declared: Type, given: Type, sizes: dict[str, Size]) -> None:
+        """Checks a subgraph's argument, and adds to `sizes` what it says about declared dims."""
+        if declared.rank == given.rank:
+            for want, have in zip(declared.shape, given.shape, strict=True):
+                if name := dims.symbol_name(want):
+                    sizes.setdefault(name, have)
+        fits = declared.rank == given.rank and all(
+            dims.bind(want, sizes) == have or not dims.symbols(want) <= sizes.keys()
+            for want, have in zip(declared.shape, given.shape, strict=True)
+        )
+        if not fits or declared.dtype is not given.dtype:
+            raise (DTypeError if fits else ShapeError)(
+                f"{self.name}: the argument {label} must be {declared}, but is {given}"
+            )
+
+
+def _spread(entries: Any, arguments: Any) -> list[Type | None]:
+    """One entry for each tensor. An entry that stands for a container covers all that is in it."""
+    found, tree = optree.tree_flatten(entries, none_is_leaf=True)
+    parts = zip(found, tree.flatten_up_to(arguments), strict=True)
+    return [entry for entry, part in parts for _ in optree.tree_leaves(part)]

@@ -1,0 +1,106 @@
+"""Runs a Python function on traced values, and records the weights that it uses."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import optree
+
+from opweave.devices import DeviceRef
+from opweave.dialect import graph, promotion, registration
+from opweave.dialect.graph import Function, WeightSource, scope
+from opweave.dialect.types import TensorType, Type
+from opweave.dialect.value import Value
+from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.runtime.array import to_numpy
+from opweave.runtime.weights import Data
+
+
+class Recorder:
+    """Makes an argument for each weight, however often and however deep it is used."""
+
+    def __init__(self, named: Mapping[str, Any]) -> None:
+        self.named = dict(named)
+        self.prefix = ""  # For the weights of the subgraph that is being traced.
+        self.arrays: dict[str, Data | None] = {}  # None until a weight is supplied.
+        self._of_subgraphs: dict[str, Any] = {}
+        self._values: dict[Any, Value] = {}
+        self._names = {id(array): name for name, array in named.items()}
+
+    @contextmanager
+    def subgraph(self, prefix: str, named: Mapping[str, Any]) -> Iterator[None]:
+        """A context for tracing a subgraph, whose own weights count unless the caller has others."""
+        outer, self.prefix = self.prefix, self.prefix + prefix
+        for name, array in named.items():
+            supplied = self._of_subgraphs.get(self.prefix + name)
+            if supplied is not None and supplied is not array:
+                raise ArgumentError(
+                    f"two subgraphs have a weight called {name!r}", "Give ops.call a prefix."
+                )
+            if self.prefix + name not in self.named:
+                self.named[self.prefix + name] = self._of_subgraphs[self.prefix + name] = array
+        try:
+            yield
+        finally:
+            self.prefix = outer
+
+    def is_named(self, owner: Any) -> bool:
+        return id(owner) in self._names
+
+    def _argument(self, key: Any, name: str, array: Data | None, type_: Type) -> Value:
+        if key not in self._values:
+            entry = scope.blocks[0]
+            entry.args.append(Value(type_, entry))
+            self._values[key], self.arrays[name] = entry.args[-1], array
+        return self._values[key]
+
+    def weight(self, array: Data, owner: Any) -> Value:
+        """The argument for a captured array. Two views of the same memory are one weight."""
+        type_ = TensorType(array.dtype, array.shape, scope.device)
+        if name := self._names.get(id(owner)):
+            return self._argument(name, name, array, type_)
+        name = f"weight{len(self.arrays)}"
+        while name in self.named or name in self.arrays:
+            name += "_"
+        return self._argument((array.ctypes.data, array.strides, type_), name, array, type_)
+
+    def external(self, name: str, type_: TensorType) -> Value:
+        name = self.prefix + name
+        array = to_numpy(self.named[name]) if name in self.named else None
+        value = self._argument(name, name, array, type_)
+        found = value.type if array is None else TensorType(array.dtype, array.shape, value.device)
+        for given in (found, value.type):
+            if given != type_:
+                error = DTypeError if given.shape == type_.shape else ShapeError
+                raise error(f"the weight {name!r} is {given}, but is declared as {type_}")
+        return value
+
+
+def flatten_results(results: Any) -> tuple[list[Value], optree.PyTreeSpec]:
+    leaves, tree = optree.tree_flatten(results)
+    values = [promotion.as_value(leaf) for leaf in leaves]
+    if any(value.is_buffer for value in values):
+        raise ArgumentError("a graph cannot return a buffer", "Return ops.buffer_load of it.")
+    return values, tree
+
+
+def trace(
+    name: str,
+    body: Callable[..., Any],
+    types: Sequence[Type],
+    device: DeviceRef,
+    named: Mapping[str, Any],
+) -> tuple[Function, optree.PyTreeSpec, dict[str, Data | None]]:
+    """The function that `body` computes, the structure of its results, and its weights by name."""
+    recorder, trees = Recorder(named), []
+
+    def flat(*args: Value) -> list[Value]:
+        values, tree = flatten_results(body(*args))
+        trees.append(tree)
+        return values
+
+    with graph.isolated(device, recorder):
+        block = graph.build(types, flat)
+    function = Function(name, block, [WeightSource((weight,)) for weight in recorder.arrays])
+    registration.check_symbols(function)
+    return function, trees[0], recorder.arrays

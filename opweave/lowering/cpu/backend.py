@@ -1,0 +1,96 @@
+"""The CPU back end's passes, and the same steps run a kernel at a time to make object files."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from opweave.dialect import convert, mlir
+from opweave.dialect.mlir import ir
+from opweave.lowering.cpu.allocator import emit_allocator
+from opweave.lowering.cpu.call import emit_call
+from opweave.lowering.cpu.frame import Launching
+from opweave.lowering.cpu.host import emit_host
+from opweave.lowering.cpu.kernels import emit_kernel
+from opweave.lowering.cpu.pool import emit_pool
+from opweave.lowering.cpu.transpose import emit_transpose
+from opweave.lowering.linalg.reader import is_kernel, read_kernel
+from opweave.lowering.planner import plan_function
+from opweave.passes.kernel import Kernel
+from opweave.passes.registry import register_pass
+from opweave.runtime.abi import kernel_symbol
+from opweave.runtime.machine import Machine
+from opweave.runtime.plan import Plan, Program
+from opweave.runtime.threads import thread_count
+
+_TO_LLVM = "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts)"
+_KERNELS_PER_IMAGE = 3  # Each image costs a few milliseconds, and each is compiled on one thread.
+
+
+def _read(module: Any) -> tuple[dict[str, Kernel], list[Plan], list[Any]]:
+    """A module's kernels, the plans of its `ow` functions, and whatever else is in it."""
+    kernels, functions, others = {}, [], []
+    for op in module.body.operations:
+        if is_kernel(op):
+            kernels[op.attributes["sym_name"].value] = read_kernel(op)
+            continue
+        try:
+            functions.append(convert.read_function(op))
+        except convert.ForeignOpError:
+            others.append(op)
+    return kernels, [plan_function(function, kernels) for function in functions], others
+
+
+@register_pass("to-vector")
+def to_vector(module: Any, machine: Machine | None = None) -> Any:
+    """Plan memory, and emit the kernels and the host program as scf and vector code for a CPU."""
+    kernels, plans, others = _read(module)
+    result = ir.Module.create()
+    for op in others:
+        op.operation.clone(ip=ir.InsertionPoint(result.body))
+    launchings = {
+        name: emit_kernel(result, kernel_symbol(name), kernel, machine or Machine.host())
+        for name, kernel in kernels.items()
+    }
+    for plan in plans:
+        emit_host(result, plan, launchings)
+    return result
+
+
+@register_pass("to-llvm")
+def to_llvm(module: Any) -> None:
+    """Convert scf and vector code to the LLVM dialect."""
+    mlir.run_pipeline(module, _TO_LLVM)
+
+
+def _llvm_ir(module: Any) -> str:
+    mlir.run_pipeline(module, _TO_LLVM, verify=False)
+    return mlir.to_llvm_ir(module)
+
+
+@mlir.active()
+def compile_module(module: Any, machine: Machine) -> Program:
+    """Machine code for a module of linalg kernels. LLVM works on some while Python emits the rest."""
+    kernels, plans, _ = _read(module)
+    launchings: dict[str, Launching] = {}
+    images: list[Future[bytes]] = []
+    with ThreadPoolExecutor(thread_count()) as compilers:
+        names = list(kernels)
+        for start in range(0, len(names), _KERNELS_PER_IMAGE):
+            unit = ir.Module.create()
+            for name in names[start : start + _KERNELS_PER_IMAGE]:
+                launchings[name] = emit_kernel(unit, kernel_symbol(name), kernels[name], machine)
+            images.append(compilers.submit(machine.compile, _llvm_ir(unit)))
+        unit = ir.Module.create()
+        for plan in plans:
+            emit_host(unit, plan, launchings)
+        host = machine.compile(_llvm_ir(unit), effort=0)
+    return Program(tuple(plans), (host, *(image.result() for image in images)))
+
+
+@mlir.active()
+def compile_support(machine: Machine) -> bytes:
+    """The code that all programs share: allocator, thread pool, transposition and call path."""
+    module = ir.Module.create()
+    for emit in (emit_allocator, emit_pool, emit_transpose):
+        emit(module, machine)
+    emit_call(module)
+    return machine.compile(_llvm_ir(module), effort=1)  # type: ignore[no-any-return]

@@ -1,0 +1,271 @@
+"""The schedule of one contraction with its epilogue: matrix products and convolutions.
+
+A task is a panel of columns times a block of rows. It goes through the summed loops in blocks
+that keep the panel in cache, and runs the epilogue on each register tile as it is finished.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from opweave import dims
+from opweave.dialect import scalar
+from opweave.dialect.scalar import Loop, Memory, Scalar
+from opweave.dims import Size
+from opweave.lowering.cpu.code import Reg, Word
+from opweave.lowering.cpu.evaluate import memory_type
+from opweave.lowering.cpu.frame import Frame, Step, is_contraction, is_long
+from opweave.lowering.cpu.microkernel import Product, lanes_of, most_rows, multiply, within_tile
+from opweave.lowering.cpu.tile import Tile
+from opweave.lowering.loops import merge_loops, new_loop, stride
+from opweave.passes.kernel import Kernel, Stage, extent_of, offset_of
+
+DEPTH = 1024  # Rows of a panel in one block. It also bounds the terms in an f32 sum.
+MOST_BLOCK_ROWS = 1024
+FEWEST_TASKS = 8
+LINE = 64
+
+
+def _row_loops(stage: Stage, vectors: Scalar) -> list[Loop]:
+    return [loop for loop in stage.outer[:-1] if loop not in vectors.loops]
+
+
+def fits(kernel: Kernel) -> bool:
+    """Whether register tiles beat dot products along the summed loop."""
+    stage, *epilogue = kernel.stages
+    if (
+        not is_contraction(stage)
+        or not stage.outer
+        or any(s.inner or set(s.loops) != set(stage.outer) for s in epilogue)
+    ):
+        return False
+    lane = stage.outer[-1]
+    sides = Product.sides(stage, lane)
+    if (
+        not sides
+        or lane not in sides[1].loops
+        or any(h.loops for s in kernel.stages for h, _ in s.checks)
+    ):
+        return False
+    if (
+        any(node.op == "load" and lane in node.loops for node in scalar.walk(sides[:1]))
+        or len(scalar.walk(sides[:1])) > 8
+    ):
+        return False
+    rows = extent_of(_row_loops(stage, sides[1]))
+    loads = [node for node in scalar.walk(sides[1:]) if node.op == "load"]
+    along_depth = all(stride(load.indices[0], stage.inner[-1]) in (0, 1) for load in loads)
+    return not along_depth or (is_long(rows, 3) and is_long(lane.extent, 3))
+
+
+def _panel_width(frame: Frame, stage: Stage, rows: Size, packed: bool) -> int:
+    """The width whose padding and register tile waste the least."""
+    machine, columns = frame.machine, stage.outer[-1].extent
+    lanes, widest = lanes_of(machine, stage), machine.registers // 8
+    if not is_long(rows, 2) and not packed:
+        widest = machine.registers // 2 // max(int(rows), 1)  # Reads long runs of each row.
+    if not isinstance(columns, int):
+        return lanes * widest
+
+    def cost(vectors: int) -> float:
+        height = min(most_rows(machine, vectors), rows if isinstance(rows, int) and rows else 99)
+        per_step = max(height * vectors, height + vectors, 8) + 1  # Products, loads or latency.
+        return -(-columns // (lanes * vectors)) * per_step / height
+
+    choices = [
+        v
+        for v in range(widest, 0, -1)
+        if not packed or columns <= lanes * v or 64 % (lanes * v) == 0
+    ]
+    return lanes * min(choices, key=cost)
+
+
+def _depth_blocks(loops: Sequence[Loop]) -> tuple[int, int]:
+    """Which summed loop is cut, and into steps of how many. Those before it go one at a time."""
+    position, inside = len(loops) - 1, 1
+    while position > 0 and not is_long(loops[position].extent * inside, DEPTH):
+        position, inside = position - 1, inside * int(loops[position].extent)
+    step, extent = max(DEPTH // max(inside, 1), 1), loops[position].extent
+    if isinstance(extent, int) and extent:
+        step = -(-extent // -(-extent // step))
+    return position, step
+
+
+def _block_rows(rows: Size, tallest: int, other_tasks: Size, repacks: bool) -> int:
+    """Enough blocks to share out, but few if each must pack the panel again."""
+    if not isinstance(rows, int):
+        return tallest * 48
+    tiles, tasks = (
+        -(-rows // tallest) or 1,
+        other_tasks if isinstance(other_tasks, int) else FEWEST_TASKS,
+    )
+    blocks = max(-(-rows // MOST_BLOCK_ROWS), 1)
+    while blocks * tasks < FEWEST_TASKS * (1 if repacks else 2) and tiles // (blocks * 2) >= (
+        10 if repacks else 2
+    ):
+        blocks *= 2
+    return -(-tiles // blocks) * tallest
+
+
+def _is_panel(tile: Tile, vectors: Scalar, depth: Loop) -> bool:
+    """Whether the tile's part of the operand is contiguous already."""
+    node, own = within_tile(tile, vectors)
+    loads = [x.indices[0] for x in scalar.walk([node]) if x.op == "load"]
+    steps = [stride(offset, depth) for offset in loads]
+    return (
+        len(loads) == 1
+        and stride(loads[0], own) == 1
+        and isinstance(steps[0], int)
+        and 0 < steps[0] <= 64
+    )
+
+
+def schedule_contraction(frame: Frame) -> None:
+    stage = frame.kernel.stages[0]
+    lane, row = stage.outer[-1], None
+    if row_loops := _row_loops(stage, Product.sides(stage, lane)[1]):  # type: ignore[index]
+        frame.kernel, row = merge_loops(frame.kernel, row_loops)
+    stage, *epilogue = frame.kernel.stages
+    product = Product(stage, *Product.sides(stage, lane), row)  # type: ignore[misc]
+    rows, others = row.extent if row else 1, [x for x in stage.outer if x not in (lane, row)]
+    packed = _is_panel(
+        Tile(frame, lane, lanes_of(frame.machine, stage)), product.vectors, stage.inner[-1]
+    )
+    tile = Tile(frame, lane, _panel_width(frame, stage, rows, packed))
+    tallest = most_rows(frame.machine, tile.block // lanes_of(frame.machine, stage))
+    direct = (
+        packed
+        and product.vectors.op == "load"
+        and _is_panel(tile, product.vectors, stage.inner[-1])
+    )
+    direct |= not is_long(rows, tallest) and (
+        packed
+        or all(
+            stride(x.indices[0], lane) in (0, 1)
+            for x in scalar.walk([product.vectors])
+            if x.op == "load"
+        )
+    )
+    block_rows = _block_rows(rows, tallest, extent_of(others) * tile.blocks.extent, not direct)
+    _Contraction(tile, product, epilogue, block_rows, direct, packed).emit(others)
+
+
+class _Contraction:
+    def __init__(
+        self,
+        tile: Tile,
+        product: Product,
+        epilogue: list[Stage],
+        block_rows: int,
+        direct: bool,
+        packed: bool,
+    ) -> None:
+        self.tile, self.frame, self.code = tile, tile.frame, tile.code
+        self.product, self.block_rows, self.direct, self.packed = (
+            product,
+            block_rows,
+            direct,
+            packed,
+        )
+        self.row, self.summed = product.row, product.stage.inner
+        self.epilogue = Step((self.row,) if self.row else (), epilogue)
+        self.cut, self.step = _depth_blocks(self.summed)
+        self.in_blocks = self.cut > 0 or is_long(self.summed[0].extent, self.step)
+        self.row_blocks = new_loop(
+            self.frame.kernel, dims.ceil_divide(self.row.extent if self.row else 1, block_rows), 11
+        )
+        self.top, self.front = Loop.new(96, block_rows), Loop.new(97, self.summed[self.cut].extent)
+
+    def emit(self, others: Sequence[Loop]) -> None:
+        frame, code, tile, stage = self.frame, self.code, self.tile, self.product.stage
+        element = memory_type(stage.target.dtype)
+        sums = (
+            "f64" if element == "f32" and is_long(extent_of(self.summed), 64 * DEPTH) else element
+        )
+        frame.places[stage.target] = tile.rows(
+            self.block_rows, self.row.dim - self.top.dim if self.row else 0, sums
+        )
+        with frame.tasks([*others, self.row_blocks, tile.blocks]), ExitStack() as blocks:
+            ranges: dict[Loop, tuple[Word, Word]] = {}
+            frame.values[self.top] = top = (
+                0
+                if self.row_blocks.extent == 1
+                else frame.values[self.row_blocks] * self.block_rows
+            )
+            if self.row:
+                ranges[self.row] = (
+                    top,
+                    code.minimum(top + self.block_rows, frame.size(self.row.extent)),
+                )
+            # An empty sum still takes one block, which writes its zeros.
+            counts = [frame.size(loop.extent) for loop in self.summed[: self.cut + 1]]
+            first, last = code.word(1, "i1"), code.word(1, "i1")
+            for loop, count in zip(self.summed, counts, strict=False):
+                step = self.step if loop is self.summed[self.cut] else 1
+                start = blocks.enter_context(code.loop(0, code.maximum(count, 1), step))
+                ranges[loop] = start, code.minimum(start + step, count)
+                first, last = (
+                    first & code.word(start).eq(0),
+                    last & (code.word(start + step) >= count),
+                )
+            frame.values[self.front] = ranges[self.summed[self.cut]][0]
+            self._block(ranges, ~first if self.in_blocks else False, last)
+
+    def _block(
+        self, ranges: dict[Loop, tuple[Word, Word]], accumulate: Reg | bool, last: Reg
+    ) -> None:
+        def finish(start: Word, stop: Word) -> None:
+            with self.code.when(last):
+                self.tile.sweep(self.epilogue, {self.row: (start, stop)} if self.row else {})
+
+        ahead = self._prefetcher(ranges)
+        product = self.product if self.direct else self._pack(ranges)
+        multiply(self.tile, product, ranges, accumulate, ahead, finish)
+
+    def _pack(self, ranges: dict[Loop, tuple[Word, Word]]) -> Product:
+        """Copies this block of the panel, with whatever is computed on the way, into scratch rows."""
+        vectors, cut, inside = (
+            self.product.vectors,
+            self.summed[self.cut],
+            self.summed[self.cut + 1 :],
+        )
+        panel = Memory(vectors.dtype, (1,))
+        row = (cut.dim - self.front.dim) * extent_of(inside) + offset_of(inside)
+        self.frame.places[panel] = self.tile.rows(
+            self.step * extent_of(inside), row, memory_type(vectors.dtype)
+        )
+        loops = (*self.summed, self.tile.lane)
+        self.tile.sweep(Step(self.summed, [Stage("map", panel, loops, 0, vectors)]), ranges)
+        return replace(self.product, vectors=scalar.load(panel, [offset_of(loops)]))
+
+    def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Any:
+        """Fetches the next block of a packed weight, evenly over the steps that this one takes."""
+        frame, code, tile = self.frame, self.code, self.tile
+        if not self.packed:
+            return lambda: None
+        node, own = within_tile(tile, self.product.vectors)
+        (load,) = (x for x in scalar.walk([node]) if x.op == "load")
+        place, row_bytes = (
+            frame.places[load.detail],
+            int(stride(load.indices[0], self.summed[-1]) or 0) * load.dtype.size_in_bytes,
+        )
+        frame.values |= {loop: frame.range_of(loop, ranges)[0] for loop in self.summed} | {own: 0}
+        start = frame.at().pointer(place, load.indices[0])
+        low, high = ranges[self.summed[self.cut]]
+        length = (high - low) * frame.size(extent_of(self.summed[self.cut + 1 :])) * row_bytes
+        top, bottom = ranges[self.row] if self.row else (0, 1)
+        tallest = most_rows(
+            frame.machine, tile.block // lanes_of(frame.machine, self.product.stage)
+        )
+        tiles = code.maximum((bottom - top + tallest - 1) // tallest, 1)
+        if self.row is None or not is_long(self.row.extent, tallest):
+            return lambda: None  # One pass in order, which the hardware follows by itself.
+        pace = code.minimum((row_bytes + tiles - 1) // tiles, LINE)
+        cursor = code.variable(code.offset(start, length, "i8"))
+
+        def fetch() -> None:
+            code.prefetch(cursor.get(), level=2)
+            cursor.set(code.offset(cursor.get(), pace, "i8"))
+
+        return fetch

@@ -1,0 +1,241 @@
+"""What every schedule starts from: a kernel's arguments, scratch memory, tasks and steps.
+
+A kernel is `void kernel(i64 *args, i64 begin, i64 end, void *scratch)`. It runs the tasks from
+`begin` to `end`. `args` holds a word for the number of a check that failed, then the addresses of
+the inputs and outputs, then the dims.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from opweave import dims
+from opweave.dialect.scalar import Loop, Memory, Scalar
+from opweave.dims import Atom, Size
+from opweave.lowering.cpu.code import POINTER, Code, Reg, Word, bytes_of
+from opweave.lowering.cpu.evaluate import (
+    Evaluator,
+    Lanes,
+    Place,
+    combine,
+    memory_type,
+    multiply_add,
+)
+from opweave.passes.kernel import Kernel, Stage, extent_of
+from opweave.runtime.machine import Machine
+
+KERNEL_INPUTS = (POINTER, "i64", "i64", POINTER)
+STACK_BYTES = 2**14  # Temporaries up to this size are on the stack.
+EXACT_TERMS = 256  # How many f32 terms may be added in a row before their error shows.
+
+Ranges = Mapping[Loop, tuple[Word, Word]]
+
+
+@dataclass(frozen=True)
+class Launching:
+    """What the host must know to run a kernel."""
+
+    sizes: tuple[str, ...]
+    tasks: Size
+    scratch_bytes: Size  # For each thread.
+    work: Size  # Roughly the number of vector instructions.
+
+
+@dataclass
+class Step:
+    """Stages that run together in one pass over `loops`, the loops that a task runs itself."""
+
+    loops: tuple[Loop, ...]
+    stages: list[Stage] = field(default_factory=list)
+    contracts: bool = False
+
+
+def is_contraction(stage: Stage) -> bool:
+    is_product = stage.value.op in ("arith.mulf", "arith.muli")
+    return stage.kind == "reduce" and stage.combine in ("arith.addf", "arith.addi") and is_product
+
+
+def steps_of(
+    stages: Sequence[Stage], shared: Sequence[Loop], contractions: Sequence[Stage] = ()
+) -> list[Step]:
+    """Puts each stage in the first step that has its loops and comes after what it needs."""
+    steps: list[Step] = []
+    ready: dict[Memory, int] = {}
+    for stage in stages:
+        own = tuple(loop for loop in stage.loops if loop not in shared)
+        contracts = any(stage is other for other in contractions)
+        earliest = max((ready.get(load.detail, 0) for load in stage.loads()), default=0)
+        fitting = (
+            i
+            for i in range(earliest, len(steps))
+            if set(steps[i].loops) == set(own) and not steps[i].contracts
+        )
+        position = len(steps) if contracts else next(fitting, len(steps))
+        if position == len(steps):
+            steps.append(Step(own, contracts=contracts))
+        steps[position].stages.append(stage)
+        ready[stage.target] = position + (stage.kind != "map")
+    return steps
+
+
+def last_reads(steps: Sequence[Step]) -> dict[Memory, int]:
+    """The last step that reads each temporary, for those that outlive their own step."""
+    written = {stage.target: i for i, step in enumerate(steps) for stage in step.stages}
+    reads = (
+        (load.detail, i)
+        for i, step in enumerate(steps)
+        for stage in step.stages
+        for load in stage.loads()
+    )
+    return {memory: i for memory, i in reads if written.get(memory, i) < i}
+
+
+class Frame:
+    """One kernel function under construction."""
+
+    def __init__(self, module: Any, name: str, kernel: Kernel, machine: Machine) -> None:
+        self.kernel, self.machine = kernel, machine
+        self.code = code = Code(module, name, KERNEL_INPUTS)
+        self.args, self.begin, self.end, self._scratch = code.args
+        memories = [*kernel.inputs, *kernel.outputs]
+        self.places: dict[Memory | Scalar, Place] = {
+            memory: Place(
+                code.field(self.args, 1 + i, POINTER),
+                memory_type(memory.dtype),
+                is_input=i < len(kernel.inputs),
+            )
+            for i, memory in enumerate(memories)
+        }
+        self.values: dict[Atom, Word] = {
+            dims.Symbol.intern(name): code.field(self.args, 1 + len(memories) + i)
+            for i, name in enumerate(kernel.sizes)
+        }
+        self.held: dict[Memory, Reg] = {}
+        self.task_count: Size = 1
+        self.scratch_bytes: Size = 0
+        self.failure = code.variable(0)
+
+    def at(self, lanes: Lanes = Lanes()) -> Evaluator:  # noqa: B008
+        """An evaluator for the point that the open loops are at."""
+        return Evaluator(self.code, dict(self.values), self.places, lanes, self.held)
+
+    def size(self, size: Size) -> Any:
+        return self.at().index(size)
+
+    def scratch(self, count: Size, element: str) -> Reg:
+        """Memory for the running thread alone."""
+        if isinstance(count, int) and count * bytes_of(element) <= STACK_BYTES:
+            return self.code.stack(max(count, 1), element, alignment=64)
+        start = self.code.offset(self._scratch, self.size(self.scratch_bytes), "i8")
+        self.scratch_bytes += dims.ceil_divide(count * bytes_of(element), 64) * 64
+        return start
+
+    @contextmanager
+    def tasks(self, loops: Sequence[Loop]) -> Iterator[None]:
+        """Runs the block for each point of `loops` that falls to this call."""
+        code, self.task_count = self.code, extent_of(loops)
+        with ExitStack() as checked:
+            for stage in self.kernel.stages:
+                for holds, number in stage.checks:
+                    if not holds.loops:
+                        fails = self.at().fails(holds)
+                        self.failure.set(code.select(fails, number + 1, 0))
+                        checked.enter_context(code.when(~fails))
+            with code.loop(self.begin, self.end) as task:
+                for loop in reversed(loops[1:]):
+                    extent = code.maximum(self.size(loop.extent), 1)
+                    task, self.values[loop] = task // extent, task % extent
+                self.values.update(dict.fromkeys(loops[:1], task))
+                yield
+
+    def range_of(self, loop: Loop, ranges: Ranges) -> tuple[Any, Any]:
+        return ranges.get(loop) or (0, self.size(loop.extent))
+
+    @contextmanager
+    def loops(self, loops: Sequence[Loop], ranges: Ranges) -> Iterator[None]:
+        with ExitStack() as nest:
+            for loop in loops:
+                self.values[loop] = nest.enter_context(self.code.loop(*self.range_of(loop, ranges)))
+            yield
+
+    def vectors(
+        self, loop: Loop, start: Word, stop: Word, width: int, whole: bool
+    ) -> Iterator[Lanes]:
+        """Opens a loop over full vectors, and then unless the range is `whole`, a masked tail."""
+        code = self.code
+        full = stop if whole else stop - (stop - start) % width
+        if not (isinstance(full, int) and isinstance(start, int) and full == start):
+            with code.loop(start, full, width) as self.values[loop]:
+                yield Lanes(loop, width)
+        if not whole:
+            with code.loop(full, stop, width) as self.values[loop]:
+                yield Lanes(loop, width, code.first_lanes(stop - self.values[loop], width))
+
+    def evaluate(
+        self, at: Evaluator, stages: Sequence[Stage], totals: Mapping[Memory, Any]
+    ) -> None:
+        """Runs stages at one point. All is read before anything is written, so outputs may be inputs."""
+        code = self.code
+        for stage in stages:
+            for holds, number in stage.checks:
+                if holds.loops:
+                    self.failure.set(code.select(at.fails(holds), number + 1, self.failure.get()))
+            if stage.kind != "reduce":
+                at.held[stage.target] = at.scalar(stage.value)
+                continue
+            before = totals[stage.target].get()
+            if is_contraction(stage):
+                after = multiply_add(*map(at.scalar, stage.value.args), before)  # type: ignore[call-arg]
+            else:
+                after = combine(stage.combine, before, at.scalar(stage.value))
+            masked = at.lanes.mask and at.lanes.loop in stage.inner
+            totals[stage.target].set(code.select(at.lanes.mask, after, before) if masked else after)  # type: ignore[arg-type]
+        for stage in stages:
+            place = self.places.get(stage.target)
+            if place and stage.kind in ("map", "scatter"):
+                offset, value = (
+                    stage.offset if place.offset is None else place.offset,
+                    at.held[stage.target],
+                )
+                if stage.combine:
+                    value = combine(stage.combine, at.read(place, offset), value)
+                at.write(place, offset, value)
+
+    def finish(self) -> Launching:
+        if any(stage.checks for stage in self.kernel.stages):
+            with self.code.when(self.failure.get().ne(0)):
+                self.code.atomic("swap", self.args, self.failure.get())
+        self.code.finish()
+        costs = (
+            extent_of(s.loops) * (1 if is_contraction(s) else len(s.nodes()))
+            for s in self.kernel.stages
+        )
+        work = (
+            dims.total(costs)
+            * (64 if self.kernel.stages[0].kind == "sort" else 1)
+            // self.machine.lanes
+        )
+        return Launching(tuple(self.kernel.sizes), self.task_count, self.scratch_bytes, work)
+
+
+def is_multiple(size: Size, factor: int) -> bool:
+    return dims.divide(size, factor)[1] == 0
+
+
+def is_long(size: Size, limit: int) -> bool:
+    return not isinstance(size, int) or size > limit
+
+
+def vector_width(stages: Sequence[Stage], machine: Machine, extent: Size) -> int:
+    """Lanes for a sweep: several registers' worth while they fit, to hide each op's latency."""
+    nodes = {
+        node for stage in stages for node in stage.nodes() if node.op not in ("constant", "index")
+    }
+    widest = max((node.dtype.bits for node in nodes if node.loops), default=32)
+    sums = sum(stage.kind == "reduce" for stage in stages)
+    unroll = 4 if len(nodes) <= 10 and sums <= 2 else 2 if len(nodes) <= 80 else 1
+    if any(node.dtype.bits < 32 and node.op == "load" for node in nodes) and not machine.has_masks:
+        unroll = 1  # Without mask registers, a tail of narrow elements is a branch for each lane.
+    width = machine.lanes * unroll // (2 if widest == 64 else 1)
+    return min(width, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else width

@@ -1,0 +1,220 @@
+"""Compiles a plan, control flow included, so that a call leaves Python once."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opweave import dims
+from opweave.dims import Size
+from opweave.lowering.cpu.allocator import RELEASE, RESERVE
+from opweave.lowering.cpu.code import POINTER, Code, Reg, Word
+from opweave.lowering.cpu.evaluate import Evaluator
+from opweave.lowering.cpu.frame import KERNEL_INPUTS, STACK_BYTES, Launching
+from opweave.lowering.cpu.pool import PARALLEL_WORK, RUN
+from opweave.runtime import plan
+from opweave.runtime.abi import CALLBACK_RAISED, OUT_OF_MEMORY, entry_symbol, kernel_symbol
+
+MOST_BYTES = 2**47
+
+
+class _Host:
+    """After a step that can fail, the rest run only while `status` is 0."""
+
+    def __init__(self, module: Any, program: plan.Plan, kernels: Mapping[str, Launching]) -> None:
+        self.plan, self.kernels = program, kernels
+        self.code = code = Code(
+            module, entry_symbol(program.name), [POINTER] * 5, "i64", lift=False
+        )
+        self.arguments, self.weights, self.sizes, self.results, self.callback = code.args
+        self.status = code.variable(0)
+        self.result_words = list(
+            itertools.accumulate((1 + len(x.shape) for x in program.outputs), initial=0)
+        )
+        count = max((m.place + 1 for m in program.memories if m.kind == "block"), default=0)
+        self.blocks, self.block_count = code.stack(count + 2), count + 2
+        self.arena, self.scratch = (
+            code.offset(self.blocks, count),
+            code.offset(self.blocks, count + 1),
+        )
+        words = [1 + len(x.memories) + len(kernels[x.kernel].sizes) for x in program.launches()]
+        words += [len(f.inputs) + len(f.outputs) for f in program.functions]
+        self.args = code.stack(max(words, default=0) + 1)
+        self.small_arena = (
+            code.stack(program.arena_bytes + 1, "i8", 64)
+            if program.arena_bytes <= STACK_BYTES
+            else None
+        )
+
+    def size(self, size: Size) -> Word:
+        names = sorted(dims.symbols(size))
+        values = {
+            dims.Symbol.intern(n): self.code.field(self.sizes, self.plan.sizes.index(n))
+            for n in names
+        }
+        return Evaluator(self.code, values).index(size)  # type: ignore[arg-type]
+
+    def bytes_of(self, layout: plan.Layout) -> Word:
+        return self.size(dims.product(layout.shape) * layout.dtype.size_in_bytes)
+
+    def slot(self, memory: plan.Memory) -> Reg:
+        """Where the address of memory that is not in the arena is kept."""
+        if memory.kind == "result":
+            return self.code.offset(self.results, self.result_words[memory.place])
+        table = {"argument": self.arguments, "weight": self.weights, "block": self.blocks}[
+            memory.kind
+        ]
+        return self.code.offset(table, memory.place)
+
+    def address(self, number: int) -> Reg:
+        code, memory = self.code, self.plan.memories[number]
+        if memory.kind == "constant":
+            contents = self.plan.constants[memory.place] + bytes(8)
+            return code.global_data(
+                f"{entry_symbol(self.plan.name)}_constant{memory.place}", contents
+            )
+        if memory.kind == "arena":
+            return code.offset(
+                self.small_arena or code.load(self.arena, POINTER), memory.place, "i8"
+            )
+        return code.load(self.slot(memory), POINTER)
+
+    def fail_unless(self, holds: Reg, status: Word) -> bool:
+        self.status.set(self.code.select(holds, 0, status))
+        return True
+
+    def run(self, steps: Sequence[plan.Step]) -> None:
+        remaining = iter(steps)
+        for first in remaining:
+            with self.code.when(self.status.get().eq(0)):
+                for step in itertools.chain([first], remaining):
+                    if self.step(step):
+                        break
+
+    @functools.singledispatchmethod
+    def step(self, step: Any) -> bool:
+        """Emits a step, and returns whether it can fail."""
+        raise NotImplementedError(step)
+
+    @step.register
+    def _(self, step: plan.Allocate) -> bool:
+        code, size = self.code, self.bytes_of(step.layout)
+        if not isinstance(size, int):  # The product may have wrapped, which floats do not.
+            factors = [code.word(self.size(n)).to("f64", "arith.sitofp") for n in step.layout.shape]
+            count = functools.reduce(functools.partial(code.apply, "arith.mulf"), factors)
+            limit = code.word(MOST_BYTES).to("f64", "arith.sitofp")
+            size = code.select(code.compare("arith.cmpf", "olt", count, limit), size, 2**60)
+        slot = self.slot(self.plan.memories[step.memory])
+        return self.fail_unless(
+            code.call(RESERVE, slot, code.minimum(size, 2**60), returns="i1"), OUT_OF_MEMORY
+        )
+
+    @step.register
+    def _(self, step: plan.Launch) -> bool:
+        code, kernel, name = self.code, self.kernels[step.kernel], kernel_symbol(step.kernel)
+        values = [
+            *map(self.address, step.memories),
+            *(self.size(dims.symbol(n)) for n in kernel.sizes),
+        ]
+        for word, value in enumerate([0, *values] if step.failures else values, not step.failures):
+            code.set_field(self.args, int(word), value)
+        small = isinstance(kernel.work, int) and kernel.work < PARALLEL_WORK
+        if small and kernel.scratch_bytes == 0 and isinstance(kernel.tasks, int):
+            if kernel.tasks:
+                code.call(name, self.args, 0, kernel.tasks, code.word(0, POINTER))
+        else:
+            sizes = [self.size(n) for n in (kernel.tasks, kernel.work, kernel.scratch_bytes)]
+            function = code.function_address(name, KERNEL_INPUTS)
+            self.status.set(
+                code.call(
+                    RUN, function, self.args, *sizes[:2], self.scratch, sizes[2], returns="i64"
+                )
+            )
+        if step.failures:  # A launch's failures are numbered consecutively.
+            check = code.field(self.args, 0)
+            self.status.set(code.select(check.eq(0), self.status.get(), check + step.failures[0]))
+        return bool(step.failures) or kernel.scratch_bytes != 0
+
+    @step.register
+    def _(self, step: plan.Copy) -> bool:
+        code, target, size = self.code, self.address(step.target), self.bytes_of(step.layout)
+        if step.source is None:
+            code.call("memset", target, code.word(0, "i32"), size, returns=POINTER)
+        else:
+            code.call("memcpy", target, self.address(step.source), size, returns=POINTER)
+        return False
+
+    @step.register
+    def _(self, step: plan.Bind) -> bool:
+        count = self.code.load(self.address(step.memory))
+        self.code.set_field(self.sizes, self.plan.sizes.index(step.name), count)
+        return self.fail_unless((count >= 0) & (count < 2**56), step.failure + 1)
+
+    @step.register
+    def _(self, step: plan.Check) -> bool:
+        if step.equals is None:
+            return self.fail_unless(self._is_true(step.memory), step.failure + 1)
+        count = self.code.load(self.address(step.memory))
+        return self.fail_unless(count.eq(self.size(step.equals)), step.failure + 1)
+
+    @step.register
+    def _(self, step: plan.Require) -> bool:
+        size, unless_zero = (self.code.word(self.size(n)) for n in (step.size, step.unless_zero))
+        return self.fail_unless((size >= 0) | unless_zero.eq(0), step.failure + 1)
+
+    @step.register
+    def _(self, step: plan.Branch) -> bool:
+        with self.code.when(self._is_true(step.condition)) as otherwise:
+            self.run(step.then)
+        with otherwise():
+            self.run(step.otherwise)
+        return True
+
+    @step.register
+    def _(self, step: plan.Repeat) -> bool:
+        def test() -> Reg:
+            self.run(step.test)
+            return self.status.get().eq(0) & self._is_true(step.condition)
+
+        with self.code.repeat_while(test):
+            self.run(step.body)
+        return True
+
+    @step.register
+    def _(self, step: plan.Callback) -> bool:
+        for word, number in enumerate(step.memories):
+            self.code.set_field(self.args, word, self.address(number))
+        raised = self.code.call(self.callback, step.function, self.args, self.sizes, returns="i64")
+        return self.fail_unless(raised.eq(0), CALLBACK_RAISED)
+
+    def _is_true(self, memory: int) -> Reg:
+        return self.code.load(self.address(memory), "i8").ne(0)
+
+    def emit(self) -> None:
+        code, result_slots = (
+            self.code,
+            [self.code.offset(self.results, w) for w in self.result_words[:-1]],
+        )
+        with code.loop(0, self.block_count) as block:
+            code.set_field(self.blocks, block, 0)
+        for slot in result_slots:
+            code.store(0, slot)
+        if not self.small_arena:
+            self.fail_unless(
+                code.call(RESERVE, self.arena, self.plan.arena_bytes, returns="i1"), OUT_OF_MEMORY
+            )
+        self.run(self.plan.steps)
+        with code.loop(0, self.block_count) as block:
+            code.call(RELEASE, code.field(self.blocks, block, POINTER))
+        with code.when(self.status.get().eq(0)) as otherwise:
+            for slot, layout in zip(result_slots, self.plan.outputs, strict=True):
+                for axis, size in enumerate(layout.shape):
+                    code.set_field(slot, axis + 1, self.size(size))
+        with otherwise():
+            for slot in result_slots:
+                code.call(RELEASE, code.load(slot, POINTER))
+        code.finish(self.status.get())
+
+
+def emit_host(module: Any, program: plan.Plan, kernels: Mapping[str, Launching]) -> None:
+    _Host(module, program, kernels).emit()

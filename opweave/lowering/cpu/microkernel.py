@@ -1,0 +1,164 @@
+"""The register tile of a contraction: rows of broadcast scalars times vectors of lanes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from opweave import dims
+from opweave.dialect import scalar
+from opweave.dialect.scalar import Loop, Rewriter, Scalar
+from opweave.lowering.cpu.code import Reg, Word
+from opweave.lowering.cpu.evaluate import Lanes, combine, multiply_add, register_type
+from opweave.lowering.cpu.frame import Ranges, is_multiple
+from opweave.lowering.cpu.tile import Tile
+from opweave.passes.kernel import Stage
+from opweave.runtime.machine import Machine
+
+MOST_ROWS = 12  # Each row needs an address of its own.
+
+
+@dataclass(frozen=True)
+class Product:
+    """A contraction whose `vectors` side runs along the lanes, and whose `scalars` side does not."""
+
+    stage: Stage
+    scalars: Scalar
+    vectors: Scalar
+    row: Loop | None
+
+    @staticmethod
+    def sides(stage: Stage, lane: Loop) -> tuple[Scalar, Scalar] | None:
+        a, b = stage.value.args
+        return (a, b) if lane not in a.loops else (b, a) if lane not in b.loops else None
+
+
+def lanes_of(machine: Machine, stage: Stage) -> int:
+    return machine.lanes * 32 // max(stage.target.dtype.bits, 32)
+
+
+def most_rows(machine: Machine, vectors: int) -> int:
+    """The accumulators share the registers with one row of vectors and a broadcast scalar."""
+    return max(1, min(MOST_ROWS, (machine.registers - vectors - 1) // vectors))
+
+
+def within_tile(tile: Tile, node: Scalar) -> tuple[Scalar, Loop]:
+    """`node` in terms of a loop over the tile's own lanes, which shows a packed panel to be linear."""
+    own = Loop.new(98, tile.block)
+    return Rewriter({tile.lane: tile.first + own.dim})(node), own
+
+
+def multiply(
+    tile: Tile,
+    product: Product,
+    ranges: Ranges,
+    accumulate: Reg | bool = False,
+    each_step: Callable[[], None] = lambda: None,
+    each_tile: Callable[[Word, Word], None] = lambda start, stop: None,
+) -> None:
+    """Writes the product over `ranges` to the stage's temporary, or adds it if `accumulate`."""
+    frame, code, row = tile.frame, tile.code, product.row
+    tallest = most_rows(frame.machine, tile.block // lanes_of(frame.machine, product.stage))
+    low, high = frame.range_of(row, ranges) if row else (0, 1)
+    if isinstance(low, int) and isinstance(high, int):
+        count = -(-(high - low) // tallest) or 1
+        tallest = -(-(high - low) // count) or 1
+        heights = [tallest, (high - low) % tallest or tallest]
+    elif (
+        row and isinstance(row.extent, int) and row is not getattr(frame.kernel.band, "loop", None)
+    ):
+        heights = [tallest, row.extent % tallest or tallest]  # Blocks of rows are whole tiles.
+    else:
+        heights = [tallest, (tallest + 1) // 2, 1]
+    heights = sorted(set(heights), reverse=True)
+
+    def choose(start: Any, options: list[int]) -> None:
+        if len(options) == 1:
+            return _register_tile(
+                tile, product, ranges, start, high, options[0], accumulate, each_step
+            )
+        with code.when(code.word(high - start) > options[1]) as otherwise:
+            choose(start, options[:1])
+        with otherwise():
+            choose(start, options[1:])
+
+    with code.loop(low, high, tallest) as start:
+        choose(start, heights)
+        each_tile(start, code.minimum(start + tallest, high))
+
+
+def _register_tile(
+    tile: Tile,
+    product: Product,
+    ranges: Ranges,
+    start: Any,
+    stop: Any,
+    height: int,
+    accumulate: Reg | bool,
+    each_step: Callable[[], None],
+) -> None:
+    frame, code, stage = tile.frame, tile.code, product.stage
+    width, element = lanes_of(frame.machine, stage), register_type(stage.target.dtype)
+    columns, first = range(0, tile.block, width), frame.size(tile.first)
+    # Rows past the last repeat it, so that one tile serves several heights.
+    exact = isinstance(stop, int) and product.row is not getattr(frame.kernel.band, "loop", None)
+    rows = [
+        start + i if exact or not i else code.minimum(start + i, stop - 1) for i in range(height)
+    ]
+    totals = [[code.variable(0, element, width) for _ in columns] for _ in rows]
+    vectors, own = product.vectors, tile.lane
+    is_temporary = vectors.op == "load" and vectors.detail not in frame.kernel.inputs
+    if not is_temporary:
+        vectors, own = within_tile(tile, vectors)
+    unmasked = is_temporary or is_multiple(tile.lane.extent, tile.block) or _stays_inside(vectors)
+    remaining = frame.size(tile.lane.extent) - first
+    masks = [
+        None if unmasked else code.first_lanes(code.maximum(remaining - c, 0), width)
+        for c in columns
+    ]
+    with frame.loops(stage.inner, ranges):
+        each_step()
+        loaded = []
+        for column, mask in zip(columns, masks, strict=True):
+            frame.values[own] = first + column if is_temporary else column
+            loaded.append(code.spread(frame.at(Lanes(own, width, mask)).scalar(vectors), width))
+        for position, sums in zip(rows, totals, strict=True):
+            frame.values.update({product.row: position} if product.row else {})
+            factor = code.spread(frame.at().scalar(product.scalars), width)
+            for vector, total in zip(loaded, sums, strict=True):
+                total.set(multiply_add(factor, vector, total.get()))
+    place = frame.places[stage.target]
+    assert place.offset is not None
+
+    def addresses() -> list[Reg]:
+        found = []
+        for position in rows:
+            frame.values.update(
+                {tile.lane: first} | ({product.row: position} if product.row else {})
+            )
+            line = frame.at().pointer(place, place.offset)  # type: ignore[arg-type]
+            found += [code.offset(line, column, place.element) for column in columns]
+        return found
+
+    results = [total.get().to(place.element, "arith.extf") for sums in totals for total in sums]
+    if accumulate is not False:  # Repeated rows must all read before any of them writes.
+        with code.when(accumulate) as otherwise:
+            pairs = zip(addresses(), results, strict=True)
+            sums = [
+                combine(stage.combine, code.load(at, place.element, width), x) for at, x in pairs
+            ]
+            for at, x in zip(addresses(), sums, strict=True):
+                code.store(x, at)
+    with otherwise() if accumulate is not False else code.loop(0, 1):
+        for at, x in zip(addresses(), results, strict=True):
+            code.store(x, at)
+
+
+def _stays_inside(node: Scalar) -> bool:
+    """Whether every lane of the tile can be read, as in a panel that was padded when packed."""
+    return all(
+        not x.args
+        and dims.is_nonnegative(x.indices[0])
+        and dims.is_nonnegative(dims.product(x.detail.shape) - 1 - x.indices[0])
+        for x in scalar.walk([node])
+        if x.op == "load"
+    )

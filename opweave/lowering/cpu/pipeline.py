@@ -1,0 +1,64 @@
+"""The schedule of `ow.tiled` kernels, such as attention: several contractions on one tile.
+
+The tile's lanes are the rows (the queries). So reductions along a row need no work across lanes,
+each contraction's result is already a packed panel for the next, and the keys and values are
+read as scalars from where they lie.
+"""
+
+from dataclasses import replace
+
+from opweave.dialect import scalar
+from opweave.dialect.scalar import Loop, Memory
+from opweave.errors import IRError
+from opweave.lowering.cpu.code import Word
+from opweave.lowering.cpu.frame import Frame, is_contraction, steps_of
+from opweave.lowering.cpu.microkernel import Product, lanes_of, multiply
+from opweave.lowering.cpu.tile import Tile
+from opweave.passes.kernel import Stage, offset_of
+
+
+def _with_panels(frame: Frame) -> tuple[list[Stage], dict[Memory, Product]]:
+    """The stages, with a copy into scratch rows before each contraction that reads an input's lanes."""
+    kernel, lane = frame.kernel, frame.kernel.shared[-1]
+    stages, products = list[Stage](), dict[Memory, Product]()
+    for stage in kernel.stages:
+        own = [loop for loop in stage.outer if loop not in kernel.shared]
+        sides = Product.sides(stage, lane) if is_contraction(stage) else None
+        if sides and not set(own) & sides[1].loops:
+            scalars, vectors = sides
+            if vectors.op != "load" or vectors.detail in kernel.inputs:
+                panel, loops = Memory(vectors.dtype, (1,)), (*kernel.shared, *stage.inner)
+                stages.append(Stage("map", panel, loops, 0, vectors))
+                vectors = scalar.load(panel, [offset_of(loops)])
+                stage = replace(stage, value=scalar.apply(stage.value.op, scalars, vectors))
+            products[stage.target] = Product(stage, scalars, vectors, own[0] if own else None)
+        elif stage.inner and own:
+            raise IRError("a contraction in ow.tiled must have the tile's rows on one side")
+        stages.append(stage)
+    return stages, products
+
+
+def schedule_pipeline(frame: Frame) -> None:
+    (*others, lane), band, code = frame.kernel.shared, frame.kernel.band, frame.code
+    stages, products = _with_panels(frame)
+    steps = steps_of(stages, frame.kernel.shared, [product.stage for product in products.values()])
+    lanes, vectors = lanes_of(frame.machine, stages[0]), frame.machine.registers // 8
+    if isinstance(lane.extent, int):
+        # A band wastes half a tile on its diagonal, which matters when there are few tiles.
+        vectors = min(vectors, 2 if band and lane.extent <= 256 else -(-lane.extent // lanes))
+    tile = Tile(frame, lane, lanes * vectors)
+    tile.keep_temporaries(steps)
+    with frame.tasks([*others, tile.blocks]):
+        ranges: dict[Loop, tuple[Word, Word]] = {}
+        if band:
+            (start, stop), extent = tile.span(), frame.size(band.loop.extent)
+            low = 0 if band.low is None else code.maximum(start + frame.size(band.low), 0)
+            high = (
+                extent if band.high is None else code.minimum(stop + frame.size(band.high), extent)
+            )
+            ranges[band.loop] = code.word(low), code.word(high)
+        for step in steps:
+            if step.contracts:
+                multiply(tile, products[step.stages[0].target], ranges)
+            else:
+                tile.sweep(step, ranges)

@@ -1,0 +1,235 @@
+"""A tile: a run of positions of one loop, as vector lanes, while the other loops are walked.
+
+Elementwise kernels, column reductions, scatters, contractions and attention are all sweeps of a
+tile. Its temporaries are rows of `block` lanes in scratch memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opweave import dims
+from opweave.dialect.scalar import Loop, Memory, Scalar
+from opweave.dims import Size
+from opweave.lowering.cpu.code import Reg, Word
+from opweave.lowering.cpu.evaluate import Lanes, Place, combine, memory_type
+from opweave.lowering.cpu.frame import (
+    EXACT_TERMS,
+    Frame,
+    Ranges,
+    Step,
+    is_long,
+    is_multiple,
+    last_reads,
+    steps_of,
+    vector_width,
+)
+from opweave.lowering.cpu.transpose import TRANSPOSE
+from opweave.lowering.loops import new_loop, stride
+from opweave.passes.kernel import Stage, extent_of, offset_of
+
+STAGED_ROWS = 64
+STREAMS = 8  # Rows that a wide tile reads side by side: as many as prefetchers follow well.
+WIDEST_BLOCK = 8192
+
+
+def is_transposed(offset: Size, lane: Loop, row: Loop, bits: int) -> bool:
+    """Whether an access walks memory along `row` instead of the lanes, and can be staged."""
+    across = stride(offset, lane)
+    steady = across is not None and not any(leaf.varies for leaf in dims.leaves(across))
+    return (
+        bits == 32
+        and steady
+        and across not in (0, 1)
+        and stride(offset, row) == 1
+        and is_long(row.extent, 3)
+    )
+
+
+class Tile:
+    """`lane` runs over `block` positions for each step of `blocks`, which the tasks must include."""
+
+    def __init__(self, frame: Frame, lane: Loop, block: int) -> None:
+        self.frame, self.code, self.lane, self.block = frame, frame.code, lane, block
+        self.blocks = new_loop(frame.kernel, dims.ceil_divide(lane.extent, block), 10)
+        self.first: Size = 0 if self.blocks.extent == 1 else self.blocks.dim * block
+
+    def span(self) -> tuple[Any, Any]:
+        """The lanes' first position, and the one after their last."""
+        start, extent = self.frame.size(self.first), self.frame.size(self.lane.extent)
+        whole = is_multiple(self.lane.extent, self.block)
+        return start, start + self.block if whole else self.code.minimum(start + self.block, extent)
+
+    def rows(self, count: Size, row: Size, element: str, pointer: Reg | None = None) -> Place:
+        """Scratch memory of `count` rows, of which `row` is the one to access."""
+        pointer = pointer or self.frame.scratch(count * self.block, element)
+        return Place(pointer, element, row * self.block + self.lane.dim - self.first, padded=True)
+
+    def keep_temporaries(self, steps: Sequence[Step]) -> None:
+        """Gives memory to what later steps read, reusing that of temporaries that are done."""
+        kept, live = last_reads(steps), list[tuple[Any, Memory]]()
+        for position, step in enumerate(steps):
+            for stage in (stage for stage in step.stages if stage.target in kept):
+                loops = [loop for loop in step.loops if loop not in stage.inner]
+                element = memory_type(stage.target.dtype)
+                if element == "f32" and stage.combine == "arith.addf" and not step.contracts:
+                    element = "f64" if is_long(extent_of(stage.inner), EXACT_TERMS * 4) else element
+                in_step = stage.kind == "map"  # Then each element is read before it is replaced.
+                done = [
+                    e for e in live if e[0] == (loops, element) and kept[e[1]] < position + in_step
+                ]
+                pointer = self.frame.places[done[0][1]].pointer if done else None
+                live = [e for e in live if not (done and e is done[0])] + [
+                    ((loops, element), stage.target)
+                ]
+                self.frame.places[stage.target] = self.rows(
+                    extent_of(loops), offset_of(loops), element, pointer
+                )
+
+    def vectors(self, width: int) -> Iterator[Lanes]:
+        start, stop = self.span()
+        whole = is_multiple(self.lane.extent, width)
+        if width < self.block:
+            yield from self.frame.vectors(self.lane, start, stop, width, whole)
+        else:
+            self.frame.values[self.lane] = start
+            yield Lanes(
+                self.lane, width, None if whole else self.code.first_lanes(stop - start, width)
+            )
+
+    def width_for(self, stages: Sequence[Stage]) -> int:
+        return min(vector_width(stages, self.frame.machine, self.block), self.block & -self.block)
+
+    def sweep(self, step: Step, ranges: Ranges) -> None:
+        """Runs a step's stages over its loops. The last one goes in passes of a few rows."""
+        frame, code, width = self.frame, self.code, self.width_for(step.stages)
+        reductions = [stage for stage in step.stages if stage.initial is not None]
+        staged = self._transposed(step)
+        row = step.loops[-1] if step.loops else None
+        height = STAGED_ROWS if staged else STREAMS if self.block > 4 * width else EXACT_TERMS // 4
+        in_passes = row and (staged or (reductions and is_long(extent_of(step.loops), 4 * STREAMS)))
+        if not in_passes or row is None:
+            self._pass(step, step.loops, ranges, width, accumulate=False)
+            return
+        for lanes in self.vectors(width) if reductions else ():
+            at = frame.at(lanes)
+            for stage in reductions:
+                place = frame.places[stage.target]
+                at.write(place, place.offset, at.scalar(stage.initial))  # type: ignore[arg-type]
+        low, high = frame.range_of(row, ranges)
+        with frame.loops(step.loops[:-1], ranges), code.loop(low, high, height) as start:
+            stop, outside = code.minimum(start + height, high), dict(frame.places)
+            top = Loop.new(99, row.extent)
+            frame.values[top] = start
+            copies = []
+            for key, offset in staged.items():
+                memory = key.detail if isinstance(key, Scalar) else key
+                frame.places[key] = self.rows(height, row.dim - top.dim, outside[memory].element)
+                copies.append(
+                    (outside[memory], offset, frame.places[key].pointer, isinstance(key, Scalar))
+                )
+            self._copy_transposed([c for c in copies if c[3]], row, start, stop)
+            self._pass(step, [row], {row: (start, stop)}, width, accumulate=True)
+            self._copy_transposed([c for c in copies if not c[3]], row, start, stop)
+            frame.places.clear()
+            frame.places.update(outside)
+
+    def _pass(
+        self, step: Step, loops: Sequence[Loop], ranges: Ranges, width: int, accumulate: bool
+    ) -> None:
+        frame, reductions = (
+            self.frame,
+            [stage for stage in step.stages if stage.initial is not None],
+        )
+        if not reductions:  # Nothing is carried from row to row, so memory is walked in order.
+            with frame.loops(loops, ranges):
+                for lanes in self.vectors(width):
+                    frame.evaluate(frame.at(lanes), step.stages, {})
+            return
+        for lanes in self.vectors(width):
+            totals = {
+                s.target: self.code.variable(frame.at().scalar(s.initial), lanes=width)
+                for s in reductions
+            }  # type: ignore[arg-type]
+            with frame.loops(loops, ranges):
+                frame.evaluate(frame.at(lanes), step.stages, totals)
+            at = frame.at(lanes)
+            for stage in reductions:
+                place, total = frame.places[stage.target], totals[stage.target].get()
+                assert place.offset is not None
+                if accumulate:
+                    before = at.read(place, place.offset)
+                    if total.element == "i1":
+                        before = before.ne(0)
+                    total = combine(stage.combine, before, total.to(before.element, "arith.extf"))
+                at.write(place, place.offset, total)
+
+    def _transposed(self, step: Step) -> dict[Scalar | Memory, Size]:
+        """The loads and the outputs that go through a transposed copy, with their offsets."""
+        found: dict[Scalar | Memory, Size] = {}
+        kernel = self.frame.kernel
+        for stage in step.stages if step.loops else ():
+            loads = [
+                load for load in stage.loads() if load.detail in kernel.inputs and not load.args
+            ]
+            found |= {load: load.indices[0] for load in loads if load.dtype.bits == 32}
+            if (
+                stage.kind == "map"
+                and stage.target in kernel.outputs
+                and stage.target.dtype.bits == 32
+            ):
+                found[stage.target] = stage.offset
+        return {
+            key: at for key, at in found.items() if is_transposed(at, self.lane, step.loops[-1], 32)
+        }
+
+    def _copy_transposed(
+        self, copies: Sequence[tuple[Place, Size, Reg, bool]], row: Loop, start: Word, stop: Word
+    ) -> None:
+        first, last = self.span()
+        self.frame.values.update({row: start, self.lane: first})
+        for place, offset, rows, inward in copies:
+            at = self.frame.at()
+            outside = at.pointer(place, offset), at.index(stride(offset, self.lane) or 0)
+            if inward:
+                self.code.call(TRANSPOSE, *outside, rows, self.block, last - first, stop - start)
+            else:
+                self.code.call(TRANSPOSE, rows, self.block, *outside, stop - start, last - first)
+
+
+def schedule_tiles(frame: Frame, outer: Sequence[Loop], lane: Loop) -> None:
+    """The schedule of kernels whose lanes run along a loop that is not reduced."""
+    stages, others = frame.kernel.stages, [loop for loop in outer if loop is not lane]
+    if not any(stage.inner for stage in stages):
+        # A transposed access needs a second loop within the task, to be turned block by block.
+        offsets = [
+            (x.indices[0], x.dtype.bits)
+            for s in stages
+            for x in s.loads()
+            if x.detail in frame.kernel.inputs
+        ]
+        offsets += [
+            (s.offset, s.target.dtype.bits) for s in stages if s.target in frame.kernel.outputs
+        ]
+        rows = [
+            row for row in others if any(is_transposed(at, lane, row, bits) for at, bits in offsets)
+        ]
+        others = [loop for loop in others if loop not in rows[:1]]
+    steps = steps_of(stages, [*others, lane])
+    width, tasks = vector_width(stages, frame.machine, lane.extent), extent_of(others)
+    kept = last_reads(steps)
+    if not any(step.loops for step in steps):
+        block = WIDEST_BLOCK
+    elif not any(s.inner for s in stages) or any(
+        s.kind == "map" and s.target in kept and len(s.loops) > len(outer) for s in stages
+    ):
+        block = STAGED_ROWS
+    else:  # Wide enough to read memory in long runs, while leaving some tasks.
+        wanted = lane.extent * tasks // 4 if isinstance(lane.extent * tasks, int) else 256
+        block = min(1024, 1 << max(int(wanted) - 1, 0).bit_length())
+    if isinstance(lane.extent, int):
+        block = min(block, -(-lane.extent // width) * width)
+    tile = Tile(frame, lane, max(block, width))
+    tile.keep_temporaries(steps)
+    with frame.tasks([*others, tile.blocks]):
+        for step in steps:
+            tile.sweep(step, {})

@@ -1,0 +1,60 @@
+"""Where values live, and how temporaries that are never live together share memory."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opweave import dims
+from opweave.runtime.plan import Layout, Memory
+
+ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Storage:
+    """Memory for one value at a time. A temporary has no `memory` until `assign` gives it one."""
+
+    number: int
+    layout: Layout
+    memory: Memory | None = None
+    owner: Any = None  # The block whose ops may overwrite it, once its value is dead.
+    busy_until: int = -1  # The position, in its owner, of the last op that reads its value.
+    first: int = -1  # Its lifetime, on the clock of the whole plan.
+    last: int = -1
+
+    @property
+    def bytes(self) -> dims.Size:
+        return dims.product(self.layout.shape) * self.layout.dtype.size_in_bytes
+
+
+def assign(storages: Sequence[Storage]) -> int:
+    """Gives each temporary a part of the arena, or a block. Returns the arena's size."""
+    temporaries = sorted((s for s in storages if s.memory is None), key=lambda s: s.first)
+    _assign_blocks([s for s in temporaries if not isinstance(s.bytes, int)])
+    return _assign_offsets([s for s in temporaries if isinstance(s.bytes, int)])
+
+
+def _assign_offsets(storages: Sequence[Storage]) -> int:
+    """Each takes the smallest gap that holds it, among those that are live when it starts."""
+    live: list[tuple[int, int, int]] = []  # Start, end and last use, by start.
+    size = 0
+    for storage in storages:
+        needed = max(1, -(-int(storage.bytes) // ALIGNMENT)) * ALIGNMENT
+        live = [entry for entry in live if entry[2] >= storage.first]
+        ends = [0, *(end for _, end, _ in live)]
+        gaps = [(start - end, end) for end, (start, _, _) in zip(ends, live, strict=False)]
+        _, offset = min((gap for gap in gaps if gap[0] >= needed), default=(0, ends[-1]))
+        bisect.insort(live, (offset, offset + needed, storage.last))
+        storage.memory, size = Memory("arena", offset), max(size, offset + needed)
+    return size
+
+
+def _assign_blocks(storages: Sequence[Storage]) -> None:
+    """Each takes a free block, for choice one that last held as many bytes."""
+    holders: list[Storage] = []
+    for storage in storages:
+        free = [i for i, holder in enumerate(holders) if holder.last < storage.first]
+        block = min(free, key=lambda i: holders[i].bytes != storage.bytes, default=len(holders))
+        holders[block : block + 1] = [storage]
+        storage.memory = Memory("block", block)

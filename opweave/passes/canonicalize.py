@@ -1,0 +1,21 @@
+"""The first pass: one spelling for each computation."""
+
+from dataclasses import replace
+
+from opweave.dialect import graph
+from opweave.dialect.graph import Block, Function
+from opweave.passes.folds import folds
+from opweave.passes.idioms import idioms
+from opweave.passes.registry import function_pass
+from opweave.passes.rewriting import rewrite
+
+
+def canonical(block: Block) -> Block:
+    return rewrite(block, folds, idioms)
+
+
+@function_pass("canonicalize")
+def canonicalize(function: Function) -> Function:
+    """Inline, fold, merge equal ops, remove dead ones, and raise idioms to their ops."""
+    with graph.isolated():
+        return replace(function, body=canonical(function.body))

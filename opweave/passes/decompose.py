@@ -1,0 +1,83 @@
+"""Leaves only the primitives that kernels are made of, in the forms that run best."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opweave import dims
+from opweave.dialect import graph, ops
+from opweave.dialect.cloning import Cloner, expansion_of
+from opweave.dialect.definition import Composite
+from opweave.dialect.graph import Function, Op
+from opweave.dialect.value import Value
+from opweave.dtypes import extremes
+from opweave.passes.folds import folds
+from opweave.passes.registry import function_pass
+from opweave.passes.rewriting import rewrite
+from opweave.passes.roots import REDUCTIONS
+
+MOST_SELECTED = 4  # A concat of more operands stores each in turn, instead of selecting among all.
+LONG_REDUCTION = 2**16
+PARTS = 16
+
+
+class _Decomposer(Cloner):
+    in_kernel = False
+
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        definition = op.definition
+        if isinstance(definition, Composite):
+            return self.inline(expansion_of(op), operands)
+        if definition in (ops.call_op, ops.checkpoint, ops.custom_vjp):
+            return self.inline(op.regions[0], operands)
+        if definition is ops.stop_gradient:
+            return operands
+        if definition is ops.concat and len(operands) > MOST_SELECTED:
+            return [_store_in_turn(op, operands)]
+        if definition in (*REDUCTIONS, ops.cumsum) or (definition is ops.put and op.accumulate):
+            wide = [ops.widen(x) for x in operands]
+            split = definition in REDUCTIONS and not self.in_kernel
+            result = _reduce_in_parts(op, wide[0]) if split else op.again(*wide)
+            return [ops.convert(result, op.result.dtype)]
+        outside = self.in_kernel
+        self.in_kernel |= definition in (ops.tiled, ops.fusion)
+        results = self.copy(op, operands)
+        self.in_kernel = outside
+        return results
+
+
+def _store_in_turn(op: Op, pieces: Sequence[Value]) -> Value:
+    result: Value = ops.empty(op.result.type)
+    for piece, offset in zip(
+        pieces, ops.offsets_of([x.shape[op.axis] for x in pieces]), strict=True
+    ):
+        starts = [ops.size(offset if axis == op.axis else 0) for axis in range(piece.rank)]
+        result = ops.update_slice(result, piece, starts, [1] * piece.rank)
+    return result
+
+
+def _reduce_in_parts(op: Op, x: Value) -> Value:
+    """A long reduction with too few results to occupy the threads becomes two."""
+    results, length = op.result.type.size, dims.product(x.shape[axis] for axis in op.axis)
+    long = length >= LONG_REDUCTION if isinstance(length, int) else results == 1
+    if not (long and isinstance(results, int) and 0 < results < PARTS):
+        return op.again(x)  # type: ignore[no-any-return]
+    axis = next(
+        (a for a in op.axis if not isinstance(x.shape[a], int) or x.shape[a] >= PARTS), None
+    )
+    if axis is None:
+        return op.again(x)  # type: ignore[no-any-return]
+    chunk = dims.ceil_divide(x.shape[axis], PARTS)
+    paddings = (
+        [0] * (2 * axis + 1) + [chunk * PARTS - x.shape[axis]] + [0] * 2 * (x.rank - axis - 1)
+    )
+    neutral = 0 if op.definition is ops.sum else extremes(x.dtype)[op.definition is ops.reduce_min]
+    parts = ops.reshape(ops.pad(x, paddings, value=neutral), x.shape.replace(axis, PARTS, chunk))
+    partial = op.definition(parts, [a + (a >= axis) for a in op.axis])
+    return ops.reshape(op.definition(partial, axis), op.result.shape)
+
+
+@function_pass("decompose")
+def decompose(function: Function) -> Function:
+    """Replace each composite op by its definition."""
+    with graph.isolated():
+        return replace(function, body=rewrite(_Decomposer().region(function.body), folds))

@@ -1,0 +1,114 @@
+"""Rewrites that keep every bit of every result."""
+
+from collections.abc import Sequence
+
+from opweave.dialect import ops
+from opweave.dialect.cloning import Cloner, expansion_of
+from opweave.dialect.definition import DEFINITIONS
+from opweave.dialect.graph import Op, producer
+from opweave.dialect.value import Value
+from opweave.passes.rewriting import Rules
+
+folds = Rules()
+
+
+@folds.rule(ops.call_op)
+def inline_call(op: Op) -> Sequence[Value]:
+    """A subgraph becomes part of its caller, so that fusion sees through it."""
+    return Cloner().inline(op.regions[0])
+
+
+@folds.rule(ops.cond_op)
+def take_known_branch(op: Op) -> Sequence[Value] | None:
+    """cond(true, a, b) -> a."""
+    known = ops.splat_value(op.operands[0])
+    if known is None or any(inner.binds for region in op.regions for inner in region.ops):
+        return None
+    return Cloner().inline(op.regions[0 if known else 1])
+
+
+@folds.rule(ops.transpose, ops.squeeze, ops.unsqueeze, ops.flatten, DEFINITIONS["range"])
+def spell_as_primitive(op: Op) -> Sequence[Value]:
+    """Each view has one spelling, so that the other rules need to know only that one."""
+    return Cloner().inline(expansion_of(op), op.operands)
+
+
+@folds.rule(ops.reshape_op, ops.broadcast_op, ops.rebind_op, ops.cast, ops.transfer_to)
+def drop_conversion_to_same_type(op: Op) -> Value | None:
+    return op.operands[0] if op.operands[0].type == op.result.type else None
+
+
+@folds.rule(ops.reshape_op, ops.broadcast_op)
+def skip_same_view(outer: Op) -> Value | None:
+    """reshape(reshape(x)) -> reshape(x), and the same for broadcasts.
+
+    Not if the inner one has a size that is checked at run time.
+    """
+    inner = producer(outer.operands[0], outer.definition)
+    if inner is None or inner.definition.requirements(inner):
+        return None
+    return outer.again(inner.operands[0])  # type: ignore[no-any-return]
+
+
+@folds.rule(ops.permute)
+def merge_permutes(outer: Op) -> Value | None:
+    """permute(permute(x, p), q) -> permute(x, [p[i] for i in q]), and no permute if that is sorted."""
+    (x,) = outer.operands
+    if list(outer.dims) == sorted(outer.dims):
+        return x
+    inner = producer(x, ops.permute)
+    return ops.permute(inner.operands[0], [inner.dims[i] for i in outer.dims]) if inner else None
+
+
+@folds.rule(ops.slice_op)
+def drop_whole_slice(op: Op) -> Value | None:
+    (x,) = op.operands
+    whole = x.shape == op.shape and not any(op.starts) and set(op.steps) <= {1}
+    return x if whole else None
+
+
+@folds.rule(ops.pad)
+def drop_empty_padding(op: Op) -> Value | None:
+    return None if any(op.paddings) else op.operands[0]
+
+
+@folds.rule(ops.concat)
+def drop_lone_concat(op: Op) -> Value | None:
+    return op.operands[0] if len(op.operands) == 1 else None
+
+
+@folds.rule(ops.mul, ops.div)
+def drop_factor_of_one(op: Op) -> Value | None:
+    """x * 1 -> x. There is no rule for x * 0 or x + 0, which NaN and -0.0 would break."""
+    lhs, rhs = op.operands
+    if ops.splat_value(rhs) == 1:
+        return lhs
+    return rhs if op.definition is ops.mul and ops.splat_value(lhs) == 1 else None
+
+
+@folds.rule(ops.negate, ops.logical_not)
+def cancel_negations(outer: Op) -> Value | None:
+    inner = producer(outer.operands[0], outer.definition)
+    return inner.operands[0] if inner else None
+
+
+@folds.rule(ops.cast)
+def cast_before_permuting(op: Op) -> Value | None:
+    """cast(permute(x)) -> permute(cast(x)), which lets a contraction absorb the permute."""
+    inner = producer(op.operands[0], ops.permute)
+    if inner is None or not op.operands[0].dtype.is_half():
+        return None
+    return inner.again(op.again(inner.operands[0]))  # type: ignore[no-any-return]
+
+
+@folds.rule(ops.contract)
+def absorb_permute(op: Op) -> Value | None:
+    """contract(a, permute(b)) -> contract(a, b), with the letters of `b` reordered."""
+    *parts, out = ops.letters_of(op.subscripts)
+    for side, operand in enumerate(op.operands):
+        if inner := producer(operand, ops.permute):
+            operands = list(op.operands)
+            operands[side] = inner.operands[0]
+            parts[side] = "".join(parts[side][inner.dims.index(i)] for i in range(operand.rank))
+            return ops.contract(*operands, f"{parts[0]},{parts[1]}->{out}")  # type: ignore[no-any-return]
+    return None

@@ -1,0 +1,112 @@
+"""A kernel: stages of scalar work over one set of loops. It is what a linalg function says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from opweave import dims
+from opweave.dialect import scalar
+from opweave.dialect.scalar import Loop, Memory, Rewriter, Scalar
+from opweave.dims import Size
+
+
+def extent_of(loops: Sequence[Loop]) -> Size:
+    return dims.product(loop.extent for loop in loops)
+
+
+def offset_of(loops: Sequence[Loop]) -> Size:
+    """The row-major position within `loops`."""
+    return dims.flatten([loop.dim for loop in loops], [loop.extent for loop in loops])
+
+
+def address(load: Scalar) -> Size:
+    """The flat offset that a load reads. A load with one index has been flattened already."""
+    return (
+        load.indices[0] if len(load.indices) == 1 else dims.flatten(load.indices, load.detail.shape)
+    )
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Computes `value` at every point of `loops`, and puts it in `target` at `offset`.
+
+    | kind | what happens along `inner` |
+    |---|---|
+    | map | there are no inner loops |
+    | reduce | values are combined, starting from `initial` |
+    | scan | each position gets the sum so far |
+    | scatter | values are stored, or added if there is a `combine`, one after another |
+    | sort | each position gets the place of the key with that rank |
+    """
+
+    kind: Literal["map", "reduce", "scan", "scatter", "sort"]
+    target: Memory
+    loops: tuple[Loop, ...]
+    offset: Size
+    value: Scalar
+    inner: tuple[Loop, ...] = ()
+    combine: str = ""  # An `arith` op.
+    initial: Scalar | None = None
+    checks: tuple[tuple[Scalar, int], ...] = ()  # What must hold, and the failure's number.
+    exclusive: bool = False
+    reverse: bool = False
+
+    @property
+    def outer(self) -> tuple[Loop, ...]:
+        return tuple(loop for loop in self.loops if loop not in self.inner)
+
+    def nodes(self) -> list[Scalar]:
+        roots = [self.value, scalar.index(self.offset), *(holds for holds, _ in self.checks)]
+        return scalar.walk(roots)
+
+    def loads(self) -> Iterator[Scalar]:
+        return (node for node in self.nodes() if node.op == "load")
+
+    def rewritten(self, rewriter: Rewriter) -> Stage:
+        checks = tuple((rewriter(holds), number) for holds, number in self.checks)
+        return replace(
+            self, offset=rewriter.index(self.offset), value=rewriter(self.value), checks=checks
+        )
+
+
+@dataclass(frozen=True)
+class Band:
+    """Only the positions of `loop` from `row + low` to `row + high` affect the results."""
+
+    loop: Loop
+    low: Size | None
+    high: Size | None
+
+
+@dataclass
+class Kernel:
+    """Targets that are not outputs are temporaries, read only at the index they are written at.
+
+    A scatter's target starts as the first input. A check that depends on no loop is made first,
+    and if it fails the kernel does nothing.
+    """
+
+    inputs: list[Memory]
+    outputs: list[Memory]
+    stages: list[Stage]
+    sizes: list[str] = field(default_factory=list)  # The symbolic dims that it is given.
+    shared: tuple[Loop, ...] = ()  # If tiled: the loops of all stages. The last is the row.
+    band: Band | None = None
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.stages[0].kind == "scatter"
+
+    @property
+    def loops(self) -> list[Loop]:
+        return list(dict.fromkeys(loop for stage in self.stages for loop in stage.loops))
+
+    def symbols(self) -> list[str]:
+        sizes = [loop.extent for loop in self.loops]
+        sizes += [size for memory in (*self.inputs, *self.outputs) for size in memory.shape]
+        sizes += [i for stage in self.stages for node in stage.nodes() for i in node.indices]
+        if self.band:
+            sizes += [limit for limit in (self.band.low, self.band.high) if limit is not None]
+        return sorted(dims.symbols(*sizes))

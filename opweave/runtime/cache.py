@@ -1,0 +1,69 @@
+"""The disk cache of compiled code, which processes share.
+
+An entry is one file: a checksum and then the data. It is written under another name and renamed,
+so a reader sees all of it or none. The cache only saves time, so a disk that fails it is ignored.
+"""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+from opweave.runtime.machine import Machine
+
+MOST_BYTES = 2**29
+_SUFFIX = ".opweave"
+
+
+def folder() -> Path:
+    return Path(os.environ.get("OPWEAVE_CACHE_DIR") or platformdirs.user_cache_dir("opweave"))
+
+
+@functools.cache
+def _compiler_version() -> bytes:
+    """A digest of our own source, so that editing a pass is a new version too."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in sources))
+
+
+def cached(key: str, machine: Machine, make: Callable[[], bytes]) -> bytes:
+    """What `make` gave for this key, compiler and machine, now or in an earlier process."""
+    name = xxhash.xxh3_128_hexdigest(_compiler_version() + f"{machine}{key}".encode())
+    path = folder() / f"{name}{_SUFFIX}"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:16] == xxhash.xxh3_128_digest(name.encode() + stored[16:]):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+            return stored[16:]
+    data = make()
+    with contextlib.suppress(OSError):
+        _write(path, xxhash.xxh3_128_digest(name.encode() + data) + data)
+        if name.startswith("0") or len(data) > MOST_BYTES // 1000:  # Listing the folder is slow.
+            trim(MOST_BYTES)
+    return data
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle, unfinished = tempfile.mkstemp(_SUFFIX, "unfinished-", path.parent)
+    try:
+        with open(handle, "wb") as file:
+            file.write(data)
+        os.replace(unfinished, path)
+    finally:
+        Path(unfinished).unlink(missing_ok=True)
+
+
+def trim(most_bytes: int) -> None:
+    """Removes the entries that were used longest ago, until the rest fit."""
+    entries = [(path.stat(), path) for path in folder().glob(f"*{_SUFFIX}")]
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+        most_bytes -= status.st_size
+        if most_bytes < 0:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,84 @@
+"""Host functions, which a running graph calls by name."""
+
+import ctypes
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opweave import dims
+from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.runtime.plan import HostFunction, Layout, Plan
+
+_WORDS = ctypes.POINTER(ctypes.c_int64)
+CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, _WORDS, _WORDS)
+
+
+def _print(*values: Any, label: str, text: str) -> None:
+    print(f"{label} = {values[0] if values else text}", flush=True)
+
+
+# Each takes NumPy arrays and keyword parameters, and returns an array, several, or None.
+HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {"opweave.print": _print}
+
+
+class _Raised(threading.local):
+    error: BaseException | None = None
+
+
+raised = _Raised()  # Carries an exception past the native frames, to the thread that called.
+
+
+def _view(address: int, layout: Layout, sizes: Mapping[str, int]) -> Any:
+    shape = [int(dims.bind(size, sizes)) for size in layout.shape]
+    length = int(dims.product(shape)) * layout.dtype.size_in_bytes
+    memory = (ctypes.c_byte * length).from_address(address)
+    return np.frombuffer(memory, layout.dtype.to_numpy()).reshape(shape)
+
+
+def _run(function: HostFunction, addresses: Any, sizes: Mapping[str, int]) -> None:
+    name, source = function.name, function.source
+    if name not in HOST_FUNCTIONS:
+        raise ArgumentError(f"no host callback is registered as {name!r}", source=source)
+    views = [
+        _view(addresses[i], x, sizes) for i, x in enumerate(function.inputs + function.outputs)
+    ]
+    # The function may keep what it is given, and the graph's memory does not last.
+    inputs = [view.copy() for view in views[: len(function.inputs)]]
+    returned = HOST_FUNCTIONS[name](*inputs, **json.loads(function.parameters))
+    for view, given, writable in zip(views, inputs, function.writable, strict=False):
+        if writable:
+            view[...] = given
+    results = (
+        [] if returned is None else returned if isinstance(returned, tuple | list) else [returned]
+    )
+    if len(results) != len(function.outputs):
+        raise ArgumentError(
+            f"{name} returned {len(results)} results, not {len(function.outputs)}", source=source
+        )
+    for view, result in zip(views[len(inputs) :], map(np.asarray, results), strict=True):
+        if result.shape != view.shape or result.dtype != view.dtype:
+            error = DTypeError if result.shape == view.shape else ShapeError
+            found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (result, view))
+            raise error(f"{name} returned {found}, not {wanted}", source=source)
+        view[...] = result
+
+
+def dispatcher(plan: Plan) -> Any:
+    """The C function that runs the host functions of `plan`."""
+
+    def dispatch(number: int, addresses: Any, sizes: Any) -> int:
+        try:
+            _run(
+                plan.functions[number],
+                addresses,
+                {name: sizes[i] for i, name in enumerate(plan.sizes)},
+            )
+        except BaseException as error:
+            raised.error = error
+            return 1
+        return 0
+
+    return CALLBACK(dispatch)

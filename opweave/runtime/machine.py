@@ -1,0 +1,108 @@
+"""The CPU that code is generated for, and LLVM's part in generating and loading it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llvmlite.binding as llvm
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+# llvmlite takes one lock around every call. Each compile here has its own LLVM context and target
+# machine, which is all that LLVM asks of threads, so the slow calls can do without.
+for _name in ("TargetMachineEmitToMemory", "RunNewModulePassManager", "ParseAssembly"):
+    getattr(llvm.ffi.lib, f"LLVMPY_{_name}")._lock = contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str
+    features: str  # As LLVM spells them: "+avx2,-avx512f".
+
+    @staticmethod
+    @functools.cache
+    def host() -> Machine:
+        return Machine(
+            llvm.get_process_triple(),
+            llvm.get_host_cpu_name(),
+            llvm.get_host_cpu_features().flatten(),
+        )
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")
+
+    @functools.cached_property
+    def has_masks(self) -> bool:
+        """Whether it has AVX-512."""
+        return "+avx512bw" in self.features.split(",")
+
+    @functools.cached_property
+    def lanes(self) -> int:
+        """The f32 lanes in a vector register."""
+        return 16 if self.has_masks else 8 if "+avx2" in self.features.split(",") else 4
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and not self.has_masks else 32
+
+    def compile(self, llvm_ir: str, effort: int = 2, assembly: bool = False) -> Any:
+        """An object file's bytes, or assembly text. The IR is vectorised already, so few passes run."""
+        target = _target_machine(self, effort, threading.get_ident())
+        with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
+            module.triple, module.data_layout = self.triple, str(target.target_data)
+            builder = llvm.create_pass_builder(
+                target, llvm.create_pipeline_tuning_options(speed_level=0)
+            )
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_loop_rotate_pass()
+            passes.run(module, builder)
+            return target.emit_assembly(module) if assembly else target.emit_object(module)
+
+
+@functools.lru_cache(maxsize=64)
+def _target_machine(machine: Machine, effort: int, thread: int) -> Any:
+    if machine.triple != Machine.host().triple:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+    # Some CPUs prefer 256-bit vectors unless told otherwise, and would split ours.
+    features = machine.features + ",-prefer-256-bit" * machine.has_masks
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(
+        machine.cpu, features, effort, reloc="pic", codemodel="small"
+    )
+
+
+_serials = itertools.count()
+
+
+@functools.cache
+def _jit() -> Any:
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+class Library:
+    """Object files linked into this process. The code is unmapped when this is collected."""
+
+    def __init__(
+        self, images: Sequence[bytes], exports: Sequence[str], uses: Library | None = None
+    ) -> None:
+        self.name, self._uses = f"opweave{next(_serials)}", uses
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for name, address in uses.addresses.items() if uses else ():
+            builder.import_symbol(name, address)
+        for image in images:
+            builder.add_object_img(image)
+        for name in exports:
+            builder.export_symbol(name)
+        self._tracker = builder.link(_jit(), self.name)
+        self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

@@ -1,0 +1,177 @@
+"""The host program, as plain data: what to allocate, launch, check and repeat.
+
+A step names memory by its position in `Plan.memories`, and an error by its position in
+`Plan.failures`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from opweave.dims import Size
+from opweave.dtypes import DType
+from opweave.errors import Source
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A row-major tensor."""
+
+    dtype: DType
+    shape: tuple[Size, ...]
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """`place` is a position among its kind, or for the arena a byte offset.
+
+    A block is memory whose size is known only at run time. Values that are never live together
+    share a block, as they share parts of the arena.
+    """
+
+    kind: Literal["argument", "weight", "result", "constant", "arena", "block"]
+    place: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str  # "shape" or "bounds".
+    message: str
+    source: Source | None
+    sizes: tuple[str, ...] = ()  # Dims whose values help to explain it.
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Makes a block or a result large enough."""
+
+    memory: int
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: str
+    memories: tuple[int, ...]  # The inputs, then the outputs.
+    failures: tuple[int, ...]  # One for each check in the kernel.
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Without a source, fills with zeros."""
+
+    source: int | None
+    target: int
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Bind:
+    """Reads a dim's value from an i64. It fails if that is negative or absurdly large."""
+
+    memory: int
+    name: str
+    failure: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """Fails unless a boolean is true or, if there is a size, an i64 equals it."""
+
+    memory: int
+    failure: int
+    equals: Size | None = None
+
+
+@dataclass(frozen=True)
+class Require:
+    """Fails if `size` is negative and `unless_zero` is not 0."""
+
+    size: Size
+    unless_zero: Size
+    failure: int
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: int
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `test`, and while that leaves `condition` true, `body` and `test` again."""
+
+    test: tuple[Step, ...]
+    condition: int
+    body: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Callback:
+    function: int  # A position in `Plan.functions`.
+    memories: tuple[int, ...]
+
+
+Step: TypeAlias = Allocate | Launch | Copy | Bind | Check | Require | Branch | Repeat | Callback
+
+
+@dataclass(frozen=True)
+class HostFunction:
+    name: str
+    parameters: str  # A JSON object.
+    inputs: tuple[Layout, ...]
+    writable: tuple[bool, ...]
+    outputs: tuple[Layout, ...]
+    source: Source | None
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A named array, or what the entry point `prepared_by` makes of some."""
+
+    names: tuple[str, ...]
+    prepared_by: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    inputs: tuple[Layout, ...]
+    buffers: tuple[bool, ...]  # Which inputs are buffers.
+    weights: tuple[Weight, ...]
+    outputs: tuple[Layout, ...]
+    sizes: tuple[str, ...]  # Every dim that gets a value: an input's axis, or one that is bound.
+    memories: tuple[Memory, ...]
+    arena_bytes: int
+    constants: tuple[bytes, ...]
+    steps: tuple[Step, ...]
+    failures: tuple[Failure, ...]
+    functions: tuple[HostFunction, ...]
+
+    def launches(self) -> list[Launch]:
+        def find(steps: tuple[Step, ...]) -> list[Launch]:
+            found: list[Launch] = []
+            for step in steps:
+                if isinstance(step, Branch):
+                    found += find(step.then + step.otherwise)
+                elif isinstance(step, Repeat):
+                    found += find(step.test + step.body)
+                elif isinstance(step, Launch):
+                    found.append(step)
+            return found
+
+        return find(self.steps)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A compiled module: the plan of each entry point, main first, and the machine code."""
+
+    plans: tuple[Plan, ...]
+    images: tuple[bytes, ...]

@@ -1,0 +1,44 @@
+"""A `Program` as bytes: a JSON description and then its binary parts. Nothing in it is executed to read it."""
+
+import dataclasses
+import json
+from typing import Any
+
+from opweave import dims
+from opweave.dtypes import DType
+from opweave.errors import Source
+from opweave.runtime import plan
+
+_RECORDS = {name: kind for name, kind in vars(plan).items() if dataclasses.is_dataclass(kind)}
+_MAKERS: dict[str, Any] = _RECORDS | {"Source": Source, "DType": DType, "Dim": dims.as_size}
+
+
+def dumps(program: plan.Program) -> bytes:
+    blobs = bytearray()
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, bytes):
+            blobs.extend(value)
+            return {"bytes": [len(blobs) - len(value), len(blobs)]}
+        if isinstance(value, DType | dims.Dim):
+            return {type(value).__name__: [str(value)]}
+        if isinstance(value, Source):
+            return {"Source": list(value)}
+        if dataclasses.is_dataclass(value):
+            return {type(value).__name__: [encode(field) for field in vars(value).values()]}
+        return [encode(item) for item in value] if isinstance(value, tuple) else value
+
+    return json.dumps(encode(program)).encode() + b"\n" + blobs
+
+
+def loads(data: bytes) -> plan.Program:
+    description, _, blobs = data.partition(b"\n")
+
+    def decode(value: Any) -> Any:
+        if isinstance(value, dict):
+            ((name, fields),) = value.items()
+            return blobs[slice(*fields)] if name == "bytes" else _MAKERS[name](*map(decode, fields))
+        return tuple(map(decode, value)) if isinstance(value, list) else value
+
+    program: plan.Program = decode(json.loads(description))
+    return program

@@ -1,0 +1,61 @@
+"""How many threads to use, and starting the pool's workers."""
+
+import ctypes
+import functools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from opweave.errors import ArgumentError
+from opweave.runtime.abi import LINE_WORDS, MOST_THREADS, POOL_WORDS, Pool, Worker
+
+SPINS = 20_000  # A few hundred microseconds: longer than Python takes between two calls.
+
+
+def _quota() -> float:
+    """The CPUs that the process's cgroup may use."""
+    root = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if (root / files[0]).exists():
+            limit, period = " ".join((root / name).read_text() for name in files).split()
+            return int(limit) / int(period) if limit.isdigit() else math.inf
+    return math.inf
+
+
+@functools.cache
+def thread_count() -> int:
+    if setting := os.environ.get("OPWEAVE_NUM_THREADS"):
+        if not setting.isdecimal() or not 1 <= int(setting) <= MOST_THREADS:
+            raise ArgumentError(
+                f"OPWEAVE_NUM_THREADS must be from 1 to {MOST_THREADS}, not {setting!r}"
+            )
+        return int(setting)
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(cpus, _quota(), MOST_THREADS))
+
+
+def python_function(name: str, result: Any, *parameters: Any) -> Any:
+    """A function of CPython's C API."""
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def start_workers(pool: int, worker: int) -> None:
+    """Resets the pool's state and starts its threads, which never touch Python and never end."""
+    pointer = ctypes.c_void_p
+    ctypes.memset(pool, 0, 8 * POOL_WORDS)
+    state = (ctypes.c_int64 * POOL_WORDS).from_address(pool)
+    state[Pool.THREADS], state[Pool.SPINS] = thread_count(), SPINS
+    state[Pool.ACQUIRE] = address_of(ctypes.pythonapi.PyThread_acquire_lock)
+    state[Pool.RELEASE] = address_of(ctypes.pythonapi.PyThread_release_lock)
+    for thread in range(1, thread_count()):
+        lock = python_function("PyThread_allocate_lock", pointer)()
+        python_function("PyThread_acquire_lock", ctypes.c_int, pointer, ctypes.c_int)(lock, 1)
+        state[Pool.WORKERS + thread * LINE_WORDS + Worker.LOCK] = lock
+        python_function("PyThread_start_new_thread", ctypes.c_ulong, pointer, pointer)(
+            worker, thread
+        )
