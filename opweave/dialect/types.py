@@ -168,7 +168,7 @@ def to_mlir(type_: Type) -> Any:
 def from_mlir(type_: Any) -> Type:
     if str(type_).startswith("!ow.buffer"):
         contents = ir.DynamicType(type_).params[0]
-        if isinstance(contents, ir.TypeAttr):
+        if isinstance(contents := contents.maybe_downcast(), ir.TypeAttr):
             return TensorType.from_mlir(contents.value).as_buffer()
     if not isinstance(type_, ir.RankedTensorType) or str(type_.element_type) not in _DTYPES:
         raise DTypeError(f"{type_} is not a ranked tensor or a buffer of a supported dtype")

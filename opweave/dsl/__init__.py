@@ -23,3 +23,8 @@ __all__ = [
     "graph",
     "ops",
 ]
+from opweave.dialect.ops.convolutions import *
+from opweave.dialect.ops.resampling import *
+from opweave.dialect.ops.quantized import *
+from opweave.dsl.custom import *
+from opweave.dsl.max_style import *

@@ -203,3 +203,12 @@ __all__ = [
     "while_loop",
     "zeros_like",
 ]
+from opweave.dialect.ops.convolutions import *
+from opweave.dialect.ops.pooling import *
+from opweave.dialect.ops.resampling import *
+from opweave.dialect.ops.scatters import *
+from opweave.dialect.ops.patterns import *
+from opweave.dialect.ops.ranking import *
+from opweave.dialect.ops.spectral import *
+from opweave.dialect.ops.quantized import *
+from opweave.dsl.custom import *

@@ -24,3 +24,11 @@ from opweave.dialect.ops.slicing import *
 from opweave.dialect.ops.sorting import *
 from opweave.dialect.ops.views import *
 from opweave.dialect.ops.windowing import *
+from opweave.dialect.ops.convolutions import *
+from opweave.dialect.ops.pooling import *
+from opweave.dialect.ops.resampling import *
+from opweave.dialect.ops.scatters import *
+from opweave.dialect.ops.patterns import *
+from opweave.dialect.ops.ranking import *
+from opweave.dialect.ops.spectral import *
+from opweave.dialect.ops.quantized import *

@@ -1,0 +1,6 @@
+import os
+import tempfile
+
+# Tests neither read nor fill the user's cache. Subprocesses inherit this folder.
+_cache = tempfile.TemporaryDirectory(prefix="opweave-tests-")
+os.environ["OPWEAVE_CACHE_DIR"] = _cache.name
