@@ -1,1 +1,129 @@
-__all__: list[str] = []
+"""Regular patterns of a tensor's elements: bands, tiles, runs and pairs."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from opweave import dims
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite, wrapper
+from opweave.dialect.parameters import Axis, DimParameter, normalize_axis
+from opweave.dialect.types import Shape
+from opweave.dialect.value import Value
+from opweave.dims import Dim, DimLike
+from opweave.dtypes import INTEGERS, DType
+from opweave.errors import ArgumentError, ShapeError
+
+__all__ = ["as_interleaved_complex", "band_part", "repeat_interleave", "tile"]
+
+
+@composite()
+def as_interleaved_complex(x: Value) -> Value:
+    """`x` with its last axis split into (real, imaginary) pairs, as `[..., n / 2, 2]`."""
+    if not x.rank:
+        raise ShapeError(f"{x.type} has no axis to split into pairs")
+    *outer, length = x.shape
+    ops.require(-(length % 2), f"the last axis of {x.type} must have an even size")
+    return ops.reshape(x, [*outer, length // 2, 2])
+
+
+@composite()
+def band_part(
+    x: Value, num_lower: int | None = None, num_upper: int | None = None, exclude: bool = False
+) -> Value:
+    """Each matrix in the last two axes, with zeros outside a band around its diagonal.
+
+    The band has `num_lower` diagonals below the main one and `num_upper` above; None or -1 takes
+    a whole triangle. With `exclude`, the band is zeroed instead.
+    """
+    if x.rank < 2:
+        raise ShapeError(f"needs a matrix or a batch of them, not {x.type}")
+    row, column = ops.iota(x.shape, -2), ops.iota(x.shape, -1)
+    inside = ops.full(x.shape, True, DType.bool)
+    sides = [("num_lower", num_lower, row - column), ("num_upper", num_upper, column - row)]
+    for name, width, distance in sides:
+        if width is None or width == -1:
+            continue
+        if width < 0:
+            raise ArgumentError(f"{name} must be at least 0, or -1 or None for all, not {width}")
+        inside = inside & (distance <= width)
+    zeros = ops.zeros_like(x)
+    return ops.where(inside, *((zeros, x) if exclude else (x, zeros)))  # type: ignore[no-any-return]
+
+
+@composite()
+def tile(x: Value, repeats: Shape) -> Value:
+    """`x` laid end to end `repeats[i]` times along each axis `i`."""
+    if len(repeats) != x.rank:
+        raise ShapeError(f"{x.type} needs one count for each of its axes, not {repeats}")
+    for axis, count in enumerate(repeats):
+        ops.require(count, f"a count cannot be negative, as in {repeats}")
+        x = _repeated(x, axis, count, whole=True)
+    return x
+
+
+def _repeated(x: Value, axis: int, count: dims.Size, whole: bool) -> Value:
+    """`count` copies along `axis`: of the whole axis, or else of each of its positions."""
+    if count == 1:
+        return x
+    split = ops.unsqueeze(x, new_axis := axis if whole else axis + 1)
+    copies = ops.broadcast_to(split, split.shape.replace(new_axis, count))
+    return ops.reshape(copies, x.shape.replace(axis, x.shape[axis] * count))
+
+
+@composite(name="repeat_interleave")
+def _repeat_evenly(x: Value, repeats: DimParameter, axis: Axis) -> Value:
+    """Each position of `axis`, `repeats` times in a row."""
+    ops.require(repeats, f"repeats cannot be negative, but is {repeats}")
+    return _repeated(x, axis, repeats, whole=False)
+
+
+@composite(name="repeat_runs")
+def _repeat_runs(x: Value, repeats: Value, axis: Axis, out_dim: DimParameter) -> Value:
+    """Each position `i` of `axis`, `repeats[i]` times in a row."""
+    promotion.check_dtype(repeats, INTEGERS, "repeats")
+    length = x.shape[axis]
+    if repeats.rank > 1 or not all(n == 1 or promotion.same_size(n, length) for n in repeats.shape):
+        raise ShapeError(
+            f"repeats is {repeats.type}, but must hold one count, "
+            f"or one for each position of axis {axis} of {x.type}"
+        )
+    counts = promotion.conform(ops.as_positions(repeats), [length])
+    ops.check(ops.reshape(ops.reduce_min(counts), []) >= 0, "repeats cannot be negative")
+    message = f"out_dim is {out_dim}, which is not the sum of the repeats"
+    ops.bind_dim(ops.reshape(ops.sum(counts), []), out_dim, message)
+    # A position of the result comes from the run after all those that have ended by then.
+    none, ones = ops.full([out_dim + 1], 0, DType.int64), ops.full([length], 1, DType.int64)
+    endings = ops.put(none, ones, [ops.cumsum(counts)], accumulate=True)
+    return ops.gather(x, ops.narrow(ops.cumsum(endings), 0, 0, out_dim), axis)
+
+
+@wrapper
+def repeat_interleave(
+    x: Any, repeats: Any, axis: int | None = None, out_dim: DimLike | None = None
+) -> Value:
+    """Each position of `axis` repeated in a row, as `np.repeat`. Without `axis`, `x` is flattened.
+
+    `repeats` is one count, or a tensor with a count for each position. A traced tensor needs
+    `out_dim`, which names or states the new size of the axis.
+    """
+    x = promotion.as_value(x)
+    x, axis = (ops.flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.rank))
+    if isinstance(repeats, numbers.Integral | Dim):
+        result = _repeat_evenly(x, repeats, axis)
+        if out_dim is None:
+            return result
+        message = f"out_dim is {out_dim}, but the repeated axis has size {result.shape[axis]}"
+        return ops.rebind(result, result.shape.replace(axis, dims.as_size(out_dim)), message)
+    counts = promotion.as_value(repeats)
+    promotion.check_dtype(counts, INTEGERS, "repeats")
+    if isinstance(repeats, list | tuple | np.ndarray):
+        known = [int(count) for count in np.ravel(repeats)]
+        if min(known, default=0) < 0:
+            raise ShapeError(f"repeats cannot be negative, but holds {min(known)}")
+        if out_dim is None:
+            out_dim = known[0] * x.shape[axis] if len(known) == 1 else sum(known)
+    if out_dim is None:
+        raise ArgumentError("repeats that are traced values need out_dim, to name the new size")
+    return _repeat_runs(x, counts, axis, out_dim)

@@ -1,1 +1,62 @@
-__all__: list[str] = []
+"""Sorting and selection by value, for every dtype, on top of the one sort of i64 keys."""
+
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite
+from opweave.dialect.parameters import Axis, DimParameter
+from opweave.dialect.value import Value
+from opweave.dtypes import DType, extremes
+
+__all__ = ["argsort", "sort", "top_k"]
+
+
+def _keys(x: Value) -> Value:
+    """i64s that compare as `x` does, with every NaN above infinity and -0.0 equal to 0.0."""
+    if x.dtype is DType.uint64:
+        x = ops.bitcast(ops.bitwise_xor(x, 2**63), DType.int64)
+    elif x.dtype.is_float():
+        wide = ops.widen(ops.stop_gradient(x))
+        bits = ops.bitcast(wide, DType.int32 if wide.dtype is DType.float32 else DType.int64)
+        _, highest = extremes(bits.dtype)
+        magnitude = ops.bitwise_and(bits, highest)  # Floats of one sign order as their bits do.
+        x = ops.where(ops.is_nan(wide), highest, ops.where(bits < 0, -magnitude, magnitude))
+    return ops.convert(x, DType.int64)
+
+
+def _order(x: Value, axis: int, descending: bool) -> Value:
+    keys = _keys(ops.move_axis(x, axis, -1))
+    # Reversing the keys, not the result, keeps ties in index order. Negation could overflow.
+    order = ops.sort_order(ops.bitwise_not(keys) if descending else keys)
+    return ops.move_axis(order, -1, axis)
+
+
+@composite()
+def argsort(x: Value, ascending: bool = True) -> Value:
+    """The i64 positions that sort a tensor of rank 1. For other ranks, use `sort`.
+
+    NaN counts as largest, -0.0 equals 0.0, and ties keep their order in both directions.
+    """
+    promotion.check_rank(x, 1)
+    return _order(x, 0, not ascending)
+
+
+@composite()
+def sort(input: Value, axis: Axis = -1, descending: bool = False) -> tuple[Value, Value]:
+    """The elements in order along `axis`, and the i64 positions that they came from.
+
+    NaN counts as largest, -0.0 equals 0.0, and ties keep their order in both directions.
+    """
+    order = _order(input, axis, descending)
+    return ops.take_along_axis(input, order, axis), order
+
+
+@composite()
+def top_k(input: Value, k: DimParameter, axis: Axis = -1) -> tuple[Value, Value]:
+    """The `k` largest elements along `axis`, largest first, and their i64 positions.
+
+    NaN counts as largest, and the lowest position wins a tie.
+    """
+    message = f"k is {k}, but must be from 0 to the size of axis {axis} of {input.type}"
+    ops.require(k, message)
+    ops.require(input.shape[axis] - k, message)
+    order = ops.narrow(_order(input, axis, descending=True), axis, 0, k)
+    return ops.take_along_axis(input, order, axis), order

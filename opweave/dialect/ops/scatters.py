@@ -1,1 +1,194 @@
-__all__: list[str] = []
+"""Gathers and scatters by tuples of indices, along an axis, and by a mask."""
+
+from typing import Any
+
+from opweave import dims
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite
+from opweave.dialect.parameters import Axis, DimParameter
+from opweave.dialect.types import Shape
+from opweave.dialect.value import Value
+from opweave.dtypes import BOOLS, NUMBERS, DType
+from opweave.errors import ArgumentError, DTypeError, ShapeError
+
+__all__ = [
+    "gather_nd", "masked_scatter", "nonzero", "scatter", "scatter_add", "scatter_nd",
+    "take_along_axis",
+]  # fmt: skip
+
+
+def _with_updates(input: Any, updates: Any, indices: Any) -> list[Value]:
+    """Updates that are Python numbers take the dtype of the tensor that they go into."""
+    x = promotion.as_value(input)
+    return [x, promotion.as_value(updates, x.dtype), promotion.as_value(indices)]
+
+
+def _with_mask(input: Any, mask: Any, updates: Any) -> list[Value]:
+    x, updates, mask = _with_updates(input, updates, mask)
+    return [x, mask, updates]
+
+
+def _fitted(x: Value, shape: Shape, what: str) -> Value:
+    """`x` broadcast to `shape`, with an error that names it."""
+    aligned = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.rank > len(shape) or not all(a == 1 or promotion.same_size(a, b) for a, b in aligned):
+        raise ShapeError(f"{what} must broadcast to {shape}, which {x.type} does not")
+    return promotion.conform(x, shape)
+
+
+def _check_same_dtype(x: Value, updates: Value) -> None:
+    if updates.dtype is not x.dtype:
+        raise DTypeError(f"cannot store {updates.type} in {x.type}", "Convert it with ops.cast.")
+
+
+def _store(x: Value, updates: Value, places: list[Value], accumulate: bool = False) -> Value:
+    updates = _fitted(updates, places[0].shape, "the updates")
+    return ops.put(x, updates, places, accumulate)  # type: ignore[no-any-return]
+
+
+def _tuple_places(x: Value, indices: Value, batch_dims: int) -> list[Value]:
+    """An index tensor for each axis of `x`, from the tuples in the last axis of `indices`."""
+    if not x.rank or not indices.rank:
+        raise ShapeError(f"the input {x.type} and the indices {indices.type} both need an axis")
+    if not 0 <= batch_dims < indices.rank:
+        raise ArgumentError(
+            f"batch_dims must be from 0 to {indices.rank - 1} for the indices {indices.type}, "
+            f"not {batch_dims}"
+        )
+    *outer, depth = indices.shape
+    if not isinstance(depth, int):
+        raise ShapeError(f"the last axis of the indices {indices.type} must have a fixed size")
+    if batch_dims + depth > x.rank:
+        raise ShapeError(
+            f"{x.type} has too few axes for {batch_dims} batch dims and tuples of {depth} indices"
+        )
+    if not all(map(promotion.same_size, x.shape[:batch_dims], outer)):
+        raise ShapeError(f"{x.type} and the indices {indices.type} differ in their batch dims")
+    inner = x.shape[batch_dims + depth :]
+    shape, positions = Shape([*outer, *inner]), ops.as_positions(indices)
+    columns = [
+        ops.reshape(ops.narrow(positions, -1, i, 1), [*outer, *[1] * len(inner)])
+        for i in range(depth)
+    ]
+    return [
+        *(ops.iota(shape, axis) for axis in range(batch_dims)),
+        *(promotion.conform(column, shape) for column in columns),
+        *(ops.iota(shape, axis) for axis in range(len(outer), len(shape))),
+    ]
+
+
+@composite()
+def gather_nd(input: Value, indices: Value, batch_dims: int = 0) -> Value:
+    """The elements or slices of `input` that the tuples in the last axis of `indices` point to.
+
+    The first `batch_dims` axes of both are walked together, and a tuple indexes the axes after
+    them. Negative indices count from the end, and one out of range raises `IndexError`.
+    """
+    return ops.take(input, _tuple_places(input, indices, batch_dims))  # type: ignore[no-any-return]
+
+
+@composite(prepare=_with_updates)
+def scatter_nd(input: Value, updates: Value, indices: Value, batch_dims: int = 0) -> Value:
+    """`input` with `updates` in the places that `gather_nd` reads with the same indices.
+
+    `updates` broadcasts to the shape of that gather. Of several to one place, the last stands.
+    """
+    return _store(input, updates, _tuple_places(input, indices, batch_dims))
+
+
+def _check_same_rank(x: Value, indices: Value) -> None:
+    if indices.rank != x.rank:
+        raise ShapeError(f"the indices {indices.type} must have the rank of {x.type}")
+
+
+def _axis_places(x: Value, indices: Value, axis: int) -> list[Value]:
+    """An index tensor for each axis of `x`: `indices` on `axis`, and its own position elsewhere."""
+    _check_same_rank(x, indices)
+    places = []
+    for i, (size, count) in enumerate(zip(x.shape, indices.shape, strict=True)):
+        if i != axis:
+            ops.require(size - count, f"the indices {indices.type} exceed {x.type} on axis {i}")
+        places.append(ops.as_positions(indices) if i == axis else ops.iota(indices.shape, i))
+    return places
+
+
+@composite()
+def take_along_axis(input: Value, indices: Value, axis: Axis = -1) -> Value:
+    """One element of `input` for each index, picked along `axis`, as `np.take_along_axis`.
+
+    The two have one rank, and their other axes broadcast. Negative indices count from the end,
+    and one out of range raises `IndexError`.
+    """
+    _check_same_rank(input, indices)
+    shared = promotion.broadcast_shapes(*(x.shape.replace(axis, 1) for x in (input, indices)))
+    x, indices = (
+        promotion.conform(x, shared.replace(axis, x.shape[axis])) for x in (input, indices)
+    )
+    return ops.take(x, _axis_places(x, indices, axis))  # type: ignore[no-any-return]
+
+
+@composite(prepare=_with_updates)
+def scatter(input: Value, updates: Value, indices: Value, axis: Axis = -1) -> Value:
+    """`input` with each update stored at its index along `axis`, as `np.put_along_axis`.
+
+    `indices` has the rank of `input` and may be smaller on the other axes; `updates` broadcasts to
+    it. Of several updates to one place, the last stands. Negative indices count from the end, and
+    one out of range raises `IndexError`.
+    """
+    return _store(input, updates, _axis_places(input, indices, axis))
+
+
+@composite(prepare=_with_updates)
+def scatter_add(input: Value, updates: Value, indices: Value, axis: Axis = -1) -> Value:
+    """`input` with each update added where `scatter` would store it. Repeated indices add up."""
+    promotion.check_dtype(input, NUMBERS)
+    _check_same_dtype(input, updates)
+    places = _axis_places(input, indices, axis)
+    total = _store(ops.widen(input), ops.widen(updates), places, accumulate=True)
+    return ops.convert(total, input.dtype)
+
+
+def _number_the_true(mask: Value, out_dim: dims.Size) -> Value:
+    """How many true elements come before each one, in row-major order. Binds their count."""
+    ones = ops.cast(ops.flatten(mask), DType.int64)
+    message = f"out_dim is {out_dim}, which is not the number of selected elements"
+    ops.bind_dim(ops.reshape(ops.sum(ones), []), out_dim, message)
+    return ops.cumsum(ones, exclusive=True)  # type: ignore[no-any-return]
+
+
+@composite(prepare=_with_mask)
+def masked_scatter(input: Value, mask: Value, updates: Value, out_dim: DimParameter) -> Value:
+    """`input` with consecutive elements of `updates` wherever `mask` is true.
+
+    `mask` broadcasts to `input`, and `out_dim` names how many of its elements are then true.
+    `updates` is read flat and may have elements to spare; too few raise `ShapeError` at run time.
+    """
+    promotion.check_dtype(mask, BOOLS, "the mask")
+    _check_same_dtype(input, updates)
+    mask = _fitted(mask, input.shape, "the mask")
+    order = ops.reshape(_number_the_true(mask, out_dim), input.shape)
+    ops.require(
+        updates.type.size - out_dim,
+        f"the mask selects more elements than the updates {updates.type} hold",
+    )
+    # Elements after the last true one point just past the updates that are used.
+    supply = ops.pad(ops.flatten(updates), [0, 1])
+    return ops.where(mask, ops.take(supply, [order]), input)  # type: ignore[no-any-return]
+
+
+@composite()
+def nonzero(x: Value, out_dim: DimParameter) -> Value:
+    """The indices of the elements that are not zero, as i64 `[out_dim, rank]` in row-major order.
+
+    `out_dim` names their number, which depends on the data. NaN is not zero.
+    """
+    mask = ops.convert(ops.flatten(x), DType.bool)
+    # Zeros all go to one spare slot at the end.
+    slots = ops.where(mask, _number_the_true(mask, out_dim), ops.size(out_dim))
+    packed = ops.put(ops.full([out_dim + 1], 0, DType.int64), ops.iota(mask.shape, 0), [slots])
+    offsets = ops.reshape(ops.narrow(packed, 0, 0, out_dim), [out_dim, 1])
+    found = ops.full([out_dim, x.rank], 0, DType.int64)
+    for axis, size in enumerate(x.shape):
+        position = offsets // dims.product(x.shape[axis + 1 :]) % size
+        found = ops.where(ops.iota(found.shape, 1) == axis, position, found)
+    return found
