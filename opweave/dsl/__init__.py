@@ -4,7 +4,10 @@ from opweave.devices import DeviceRef
 from opweave.dialect.types import BufferType, Shape, TensorType
 from opweave.dims import Dim
 from opweave.dsl import ops
+from opweave.dsl.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from opweave.dsl.graphs import from_mlir, graph
+from opweave.dsl.mapping import vmap
+from opweave.dsl.overrides import checkpoint, custom_vjp
 from opweave.dtypes import DType
 from opweave.runtime.array import Array, Buffer
 from opweave.runtime.executable import Executable

@@ -148,7 +148,7 @@ class Parameters:
             )
         shape = form.tree.unflatten(range(form.tree.num_leaves))
         try:
-            return _spread(entries, shape)
+            return spread_prefix(entries, shape)
         except ValueError:
             raise ArgumentError(
                 f"{self.name}: the arguments are not nested as inputs says, {entries}"
@@ -197,7 +197,7 @@ class Parameters:
             )
 
 
-def _spread(entries: Any, arguments: Any) -> list[Type | None]:
+def spread_prefix(entries: Any, arguments: Any) -> list[Any]:
     """One entry for each tensor. An entry that stands for a container covers all that is in it."""
     found, tree = optree.tree_flatten(entries, none_is_leaf=True)
     parts = zip(found, tree.flatten_up_to(arguments), strict=True)

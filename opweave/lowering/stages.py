@@ -7,9 +7,17 @@ from opweave.lowering import expand
 from opweave.lowering.cpu import backend
 from opweave.lowering.linalg import launches
 from opweave.passes import canonicalize, fuse
+from opweave.passes.autodiff import functions
 from opweave.passes.registry import PASSES, register_pass
 
-_REGISTERED = (backend, canonicalize, expand, fuse, launches)  # Importing these adds their passes.
+_REGISTERED = (
+    backend,
+    canonicalize,
+    expand,
+    functions,
+    fuse,
+    launches,
+)  # Importing these adds their passes.
 
 STAGES = {
     "traced": [],

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opweave.dialect import ops
+from opweave.dialect import graph, ops
 from opweave.dialect.cloning import Cloner, expansion_of
 from opweave.dialect.definition import DEFINITIONS
 from opweave.dialect.graph import Op, producer
@@ -112,3 +112,25 @@ def absorb_permute(op: Op) -> Value | None:
             parts[side] = "".join(parts[side][inner.dims.index(i)] for i in range(operand.rank))
             return ops.contract(*operands, f"{parts[0]},{parts[1]}->{out}")  # type: ignore[no-any-return]
     return None
+
+
+@folds.rule(ops.while_op)
+def capture_unchanged_state(op: Op) -> Sequence[Value] | None:
+    """State that the body passes on as it is becomes a capture, which reverse mode does not tape."""
+    test, body = op.regions
+    pairs = enumerate(zip(body.args, body.outputs, strict=True))
+    moving = [i for i, (before, after) in pairs if before is not after]
+    if len(moving) == len(op.operands):
+        return None
+
+    def merged(state: Sequence[Value]) -> list[Value]:
+        by_position = dict(zip(moving, state, strict=True))
+        return [by_position.get(i, initial) for i, initial in enumerate(op.operands)]
+
+    def step(*state: Value) -> list[Value]:
+        outputs = Cloner().inline(body, merged(state))
+        return [outputs[i] for i in moving]
+
+    initial, types = [op.operands[i] for i in moving], [op.operands[i].type for i in moving]
+    predicate = graph.build(types, lambda *state: Cloner().inline(test, merged(state)))
+    return merged(ops.while_op(initial, predicate, graph.build(types, step), op.trips))

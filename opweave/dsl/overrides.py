@@ -1,0 +1,132 @@
+"""Telling reverse mode how to treat a function: `custom_vjp` and `checkpoint`."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import optree
+
+from opweave.dialect import graph, ops, promotion
+from opweave.dialect.graph import scope
+from opweave.dialect.value import Value
+from opweave.dsl import graphs
+from opweave.dsl.staging import anywhere, depth, flatten, name_of, trace_block
+from opweave.errors import ArgumentError, DerivativeError
+
+
+def checkpoint(
+    fun: Callable[..., Any], *, static_argnums: int | Sequence[int] = ()
+) -> Callable[..., Any]:
+    """`fun`, computed again in the backward pass instead of keeping its intermediates.
+
+    A loop inside it saves about the square root of its trips' state. Python values stay as they
+    are inside a graph, so `static_argnums` is only for JAX's sake.
+    """
+
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        block, tree = trace_block(lambda: fun(*args, **kwargs), [])
+        return tree.unflatten(ops.checkpoint(block))
+
+    return anywhere(marked, fun)
+
+
+class _Nesting(threading.local):
+    rules = 0  # How many rules are being traced, one inside another.
+
+
+_nesting = _Nesting()
+
+
+class CustomVJP:
+    """A function with its own reverse-mode rule, which `defvjp` gives."""
+
+    def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        self._fun, self._name, self._nondiff = fun, name_of(fun), sorted(nondiff_argnums)
+        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self._compiled = graphs.graph(functools.wraps(fun)(lambda *a, **k: fun(*a, **k)))
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        """`fwd(*args)` gives `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives
+        a tuple with a cotangent, or None, for each other argument.
+        """
+        self._rules = fwd, bwd
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not scope.blocks:
+            return self._compiled(*args, **kwargs)
+        if self._rules is None and depth.derivatives:
+            raise DerivativeError(
+                f"the custom_vjp function {self._name} has no rule", "Call its defvjp."
+            )
+        # A rule often calls its own function, and each derivative that is taken uses one level.
+        if self._rules is None or _nesting.rules > depth.derivatives:
+            return self._fun(*args, **kwargs)
+        bound = inspect.signature(self._fun).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return self._emit(bound.args, *self._rules)
+
+    def _emit(self, args: Sequence[Any], fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:
+        fixed = [args[i] for i in self._nondiff]
+        values, tree = flatten(tuple(x for i, x in enumerate(args) if i not in self._nondiff))
+        types = [x.tensor.type for x in values]
+
+        def on_leaves(function: Callable[..., Any], leaves: Sequence[Value]) -> Any:
+            rest = iter(tree.unflatten(leaves))
+            return function(*(x if i in self._nondiff else next(rest) for i, x in enumerate(args)))
+
+        body, results = trace_block(lambda *leaves: on_leaves(self._fun, leaves), types)
+        kept: list[Any] = []
+
+        def forward(*leaves: Value) -> list[Value]:
+            pair = on_leaves(fwd, leaves)
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise ArgumentError(
+                    f"the forward rule of {self._name} must return (output, residuals)"
+                )
+            kept.extend(optree.tree_flatten(pair[1]))
+            return [*flatten(pair[0])[0], *(x for x in kept[0] if isinstance(x, Value))]
+
+        def backward(*given: Value) -> list[Value]:
+            rest = iter(given)
+            residuals = kept[1].unflatten(
+                [next(rest) if isinstance(x, Value) else x for x in kept[0]]
+            )
+            cotangents = [next(rest) if x.dtype.is_float() else None for x in body.outputs]
+            return self._cotangents(
+                bwd(*fixed, residuals, results.unflatten(cotangents)), tree, values
+            )
+
+        _nesting.rules += 1
+        try:
+            first = graph.build(types, forward)
+            floats = [type_ for type_ in body.types if type_.dtype.is_float()]
+            second = graph.build([*first.types[len(body.outputs) :], *floats], backward)
+        finally:
+            _nesting.rules -= 1
+        return results.unflatten(ops.custom_vjp(values, body, first, second, self._name))
+
+    def _cotangents(
+        self, returned: Any, tree: optree.PyTreeSpec, values: Sequence[Value]
+    ) -> list[Value]:
+        if not isinstance(returned, tuple | list) or len(returned) != tree.num_children:
+            raise ArgumentError(
+                f"the backward rule of {self._name} must return a tuple of {tree.num_children} cotangents"
+            )
+        leaves: list[Any] = []
+        for part, structure in zip(returned, tree.children(), strict=True):
+            leaves += (
+                [None] * structure.num_leaves if part is None else structure.flatten_up_to(part)
+            )
+        return [
+            ops.zeros_like(x) if leaf is None else promotion.as_value(leaf, x.dtype)
+            for leaf, x in zip(leaves, values, strict=True)
+            if x.dtype.is_float()
+        ]
+
+
+def custom_vjp(fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
+    """`fun`, to be given a reverse-mode rule with `.defvjp(fwd, bwd)`. Forward mode transposes it."""
+    return CustomVJP(fun, nondiff_argnums)

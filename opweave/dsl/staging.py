@@ -1,0 +1,87 @@
+"""What the function transforms share: tracing a function apart, and working outside a graph too."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import optree
+
+from opweave.dialect import graph, promotion
+from opweave.dialect.graph import Block, scope
+from opweave.dialect.value import Value
+from opweave.dsl import graphs, tracing
+from opweave.errors import ArgumentError
+from opweave.passes.autodiff.functions import prepare
+from opweave.passes.buffers import Pure
+
+
+class _Depth(threading.local):
+    derivatives = 0  # How many are being taken of the code that is running.
+
+
+depth = _Depth()
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    depth.derivatives += 1
+    try:
+        yield
+    finally:
+        depth.derivatives -= 1
+
+
+def flatten(tree: Any) -> tuple[list[Value], optree.PyTreeSpec]:
+    leaves, structure = optree.tree_flatten(tree)
+    return [promotion.as_value(leaf) for leaf in leaves], structure
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    if not callable(function):
+        raise ArgumentError(f"expected a function, got {function!r}")
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def trace_block(
+    function: Callable[..., Any], types: Sequence[Any]
+) -> tuple[Block, optree.PyTreeSpec]:
+    """A block of what `function` does to arguments of `types`, and the structure of its results."""
+    trees = []
+
+    def flat(*args: Value) -> list[Value]:
+        values, tree = tracing.flatten_results(function(*args))
+        trees.append(tree)
+        return values
+
+    return graph.build(types, flat), trees[0]
+
+
+@dataclass
+class Staged:
+    """A function that was traced apart from the graph, for a transform to emit."""
+
+    pure: Pure
+    tree: optree.PyTreeSpec
+
+    @staticmethod
+    def of(function: Callable[..., Any], types: Sequence[Any]) -> "Staged":
+        block, tree = trace_block(function, types)
+        return Staged(prepare(block), tree)
+
+
+def anywhere(traced: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """A transformed function. Inside a graph it is traced in place, and outside it is a graph."""
+    functools.update_wrapper(traced, original, updated=())
+    traced.__name__ = name_of(original)
+    compiled = graphs.graph(traced)
+
+    @functools.wraps(traced)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (traced if scope.blocks else compiled)(*args, **kwargs)
+
+    for method in ("mlir", "compile", "cache_info"):
+        setattr(run, method, getattr(compiled, method))
+    return run

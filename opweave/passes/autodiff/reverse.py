@@ -1,0 +1,205 @@
+"""Reverse mode: replay a block, then pull cotangents back through its ops in reverse order.
+
+Only straight-line code keeps its intermediates. A branch is computed again in the backward pass,
+and so is a loop's body, from the state that `loops` saves.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
+
+from opweave.dialect import graph, ops
+from opweave.dialect.cloning import expansion_of
+from opweave.dialect.definition import Composite, Tangents
+from opweave.dialect.graph import Block, Op, producer, scope
+from opweave.dialect.promotion import dense
+from opweave.dialect.value import Value
+from opweave.errors import DerivativeError
+from opweave.passes.autodiff import loops
+from opweave.passes.autodiff.replay import Replay, no_rule
+from opweave.passes.dependence import depends
+
+Cotangents: TypeAlias = dict[Value, Value]
+Pullback: TypeAlias = Callable[[Tangents], Iterable[tuple[Value, Value | None]]]
+
+
+def accumulate(total: Value | None, term: Value) -> Value:
+    """`total + term`. A term that is a few elements among zeros is added in place."""
+    if total is None:
+        return term
+    for into, sparse in ((total, term), (term, total)):
+        op = producer(sparse, ops.update_slice, ops.put)
+        if op and ops.splat_value(op.operands[0]) == 0:
+            _, part, *where = op.operands
+            if op.definition is ops.update_slice:
+                part = ops.dynamic_slice(into, where, op.steps, part.shape) + part
+            if op.definition is ops.update_slice or op.accumulate:
+                return op.again(into, part, *where)  # type: ignore[no-any-return]
+    return total + term
+
+
+def check_captures(op: Op, varied: set[Value]) -> None:
+    if any(x in varied for x in op.captures):
+        raise DerivativeError(
+            f"the custom_vjp function {op.name} captures a value that is being differentiated",
+            "Pass it as an argument, so that the backward rule can give its cotangent.",
+            op.source,
+        )
+
+
+class Linearization(Replay):
+    """One run of a block. All its tables are keyed by the values of the block that is read."""
+
+    def __init__(
+        self,
+        values: dict[Value, Value],
+        varied: Iterable[Value],
+        is_repeat: bool = False,
+        frugal: bool = False,
+    ) -> None:
+        super().__init__(values, is_repeat)
+        self.varied = set(varied)
+        self.frugal = frugal  # Whether this is under a checkpoint, where loops save less.
+        self.trail: list[tuple[Op, Pullback]] = []
+
+    def forward(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
+        self.varied = depends(block, self.varied, smoothly=True)
+        return self.inline(block, args)
+
+    def backward(
+        self, block: Block, cotangents: Tangents, start: Cotangents | None = None
+    ) -> Cotangents:
+        """The cotangents of the block's arguments and captures, added to those in `start`."""
+        found = dict(start or {})
+
+        def add(pairs: Iterable[tuple[Value, Value | None]]) -> None:
+            for x, cotangent in pairs:
+                if cotangent is not None and x in self.varied:
+                    found[x] = accumulate(found.get(x), cotangent)
+
+        add(zip(block.outputs, cotangents, strict=True))
+        for op, pullback in reversed(self.trail):
+            given = [found.pop(x, None) for x in op.results]
+            if any(cotangent is not None for cotangent in given):
+                with graph.at(op):
+                    add(pullback(given))
+        return found
+
+    def inner(
+        self, varied: Iterable[Value], is_repeat: bool = True, frugal: bool = False
+    ) -> "Linearization":
+        """A run of a region. What it captures has the value and the activity that it has here."""
+        return Linearization(self.values, varied, is_repeat, frugal or self.frugal)
+
+    def plain(self, is_repeat: bool = False) -> Replay:
+        return Replay(self.values, is_repeat or self.is_repeat)
+
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if not any(x in self.varied for x in op.results):
+            return self.plain().visit(op, operands)
+        definition, active = (
+            op.definition,
+            [x for x in dict.fromkeys(op.inputs) if x in self.varied],
+        )
+        if definition in (ops.call_op, ops.tiled) or (
+            isinstance(definition, Composite) and not definition.vjp_rule
+        ):
+            results, pullback = self._through(op, operands, active, self.is_repeat)
+        elif definition is ops.while_op:
+            results, pullback = loops.linearize_loop(self, op, operands)
+        elif definition is ops.custom_vjp:
+            results, pullback = self._by_custom_rule(op, operands)
+        elif definition is ops.cond_op:
+            results, pullback = (
+                self.plain().visit(op, operands),
+                lambda g: self._pull_cond(op, active, g),
+            )
+        elif definition is ops.checkpoint:
+            results, pullback = (
+                self.plain().inline(op.regions[0]),
+                lambda g: self._pull_checkpoint(op, active, g),
+            )
+        else:
+            results = self.plain().visit(op, operands)
+            made = scope.blocks[-1].ops[-1]
+            pullback = lambda g: self._pull_by_rule(op, made, active, g)  # noqa: E731
+        self.trail.append((op, pullback))
+        return results
+
+    def _through(
+        self, op: Op, operands: Sequence[Value], active: list[Value], is_repeat: bool
+    ) -> tuple[Sequence[Value], Pullback]:
+        """Differentiates what the op is made of."""
+        block = op.regions[0] if op.regions else expansion_of(op)
+        outer = dict(zip(block.args, op.operands, strict=True))
+        run = self.inner([*active, *(x for x in block.args if outer[x] in self.varied)], is_repeat)
+        results = run.forward(block, operands)
+        return results, lambda g: [(outer.get(x, x), d) for x, d in run.backward(block, g).items()]
+
+    def _pull_by_rule(
+        self, op: Op, made: Op, active: list[Value], given: Tangents
+    ) -> Iterable[tuple[Value, Value | None]]:
+        rule = op.definition.vjp_rule
+        found = rule(made, *given) if rule else NotImplemented
+        if found is not NotImplemented:
+            return zip(op.operands, found, strict=True)
+        if isinstance(op.definition, Composite):
+            return self._through(op, made.operands, active, is_repeat=True)[1](given)
+        # A buffer is left only where a host callback writes to it.
+        writers = (
+            o
+            for o in op.result.block.ops
+            if "callback" in o.definition.name and set(o.operands) & set(op.operands)
+        )
+        raise no_rule(next(writers, op) if op.definition is ops.buffer_load else op)
+
+    def _pull_cond(
+        self, op: Op, active: list[Value], given: Tangents
+    ) -> Iterable[tuple[Value, Value]]:
+        def branch(region: Block) -> Block:
+            def body() -> list[Value]:
+                run = self.inner(active)
+                run.forward(region)
+                found = run.backward(region, given)
+                return [dense(found.get(x), self[x]) for x in active]
+
+            return graph.build([], body)
+
+        return zip(active, ops.cond_op(self[op.operands[0]], *map(branch, op.regions)), strict=True)
+
+    def _pull_checkpoint(
+        self, op: Op, active: list[Value], given: Tangents
+    ) -> Iterable[tuple[Value, Value]]:
+        run, after = self.inner(active, frugal=True), [g for g in given if g is not None][:1]
+        run.values = {x: self[x] for x in op.captures} | {
+            x: ops.barrier(self[x], after) for x in active
+        }
+        run.forward(op.regions[0])
+        return run.backward(op.regions[0], given).items()
+
+    def _by_custom_rule(self, op: Op, operands: list[Value]) -> tuple[Sequence[Value], Pullback]:
+        check_captures(op, self.varied)
+        _, forward, backward = op.regions
+        outputs = self.plain().inline(forward, operands)
+        results, residuals = outputs[: len(op.results)], outputs[len(op.results) :]
+
+        def pullback(given: Tangents) -> Iterable[tuple[Value, Value]]:
+            cotangents = [
+                dense(g, x) for g, x in zip(given, results, strict=True) if x.dtype.is_float()
+            ]
+            found = Replay(self.values, False).inline(backward, [*residuals, *cotangents])
+            return zip((x for x in op.operands if x.dtype.is_float()), found, strict=True)
+
+        return results, pullback
+
+
+def linearize(
+    block: Block, args: Sequence[Value], wrt: Sequence[int]
+) -> tuple[list[Value], Callable[[Tangents], list[Value]]]:
+    """Emits `block`, and returns its outputs and the function that emits the cotangents of `wrt`."""
+    run = Linearization({}, [block.args[i] for i in wrt])
+
+    def pullback(cotangents: Tangents) -> list[Value]:
+        found = run.backward(block, cotangents)
+        return [dense(found.get(block.args[i]), args[i]) for i in wrt]
+
+    return run.forward(block, args), pullback
