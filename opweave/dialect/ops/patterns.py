@@ -49,7 +49,7 @@ def band_part(
             raise ArgumentError(f"{name} must be at least 0, or -1 or None for all, not {width}")
         inside = inside & (distance <= width)
     zeros = ops.zeros_like(x)
-    return ops.where(inside, *((zeros, x) if exclude else (x, zeros)))  # type: ignore[no-any-return]
+    return ops.where(inside, *((zeros, x) if exclude else (x, zeros)))
 
 
 @composite()
@@ -99,6 +99,14 @@ def _repeat_runs(x: Value, repeats: Value, axis: Axis, out_dim: DimParameter) ->
     return ops.gather(x, ops.narrow(ops.cumsum(endings), 0, 0, out_dim), axis)
 
 
+def _with_out_dim(x: Value, axis: int, out_dim: DimLike | None) -> Value:
+    """`x`, whose size along `axis` is already known, under the user's name for it."""
+    if out_dim is None:
+        return x
+    message = f"out_dim is {out_dim}, but the repeated axis has size {x.shape[axis]}"
+    return ops.rebind(x, x.shape.replace(axis, dims.as_size(out_dim)), message)
+
+
 @wrapper
 def repeat_interleave(
     x: Any, repeats: Any, axis: int | None = None, out_dim: DimLike | None = None
@@ -111,19 +119,15 @@ def repeat_interleave(
     x = promotion.as_value(x)
     x, axis = (ops.flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.rank))
     if isinstance(repeats, numbers.Integral | Dim):
-        result = _repeat_evenly(x, repeats, axis)
-        if out_dim is None:
-            return result
-        message = f"out_dim is {out_dim}, but the repeated axis has size {result.shape[axis]}"
-        return ops.rebind(result, result.shape.replace(axis, dims.as_size(out_dim)), message)
+        return _with_out_dim(_repeat_evenly(x, repeats, axis), axis, out_dim)
     counts = promotion.as_value(repeats)
     promotion.check_dtype(counts, INTEGERS, "repeats")
     if isinstance(repeats, list | tuple | np.ndarray):
         known = [int(count) for count in np.ravel(repeats)]
         if min(known, default=0) < 0:
             raise ShapeError(f"repeats cannot be negative, but holds {min(known)}")
-        if out_dim is None:
-            out_dim = known[0] * x.shape[axis] if len(known) == 1 else sum(known)
+        total = known[0] * x.shape[axis] if len(known) == 1 else sum(known)
+        return _with_out_dim(_repeat_runs(x, counts, axis, total), axis, out_dim)
     if out_dim is None:
         raise ArgumentError("repeats that are traced values need out_dim, to name the new size")
     return _repeat_runs(x, counts, axis, out_dim)

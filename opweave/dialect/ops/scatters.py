@@ -150,6 +150,7 @@ def scatter_add(input: Value, updates: Value, indices: Value, axis: Axis = -1) -
 
 def _number_the_true(mask: Value, out_dim: dims.Size) -> Value:
     """How many true elements come before each one, in row-major order. Binds their count."""
+    ops.require(out_dim, f"out_dim cannot be negative, but is {out_dim}")
     ones = ops.cast(ops.flatten(mask), DType.int64)
     message = f"out_dim is {out_dim}, which is not the number of selected elements"
     ops.bind_dim(ops.reshape(ops.sum(ones), []), out_dim, message)
@@ -173,7 +174,7 @@ def masked_scatter(input: Value, mask: Value, updates: Value, out_dim: DimParame
     )
     # Elements after the last true one point just past the updates that are used.
     supply = ops.pad(ops.flatten(updates), [0, 1])
-    return ops.where(mask, ops.take(supply, [order]), input)  # type: ignore[no-any-return]
+    return ops.where(mask, ops.take(supply, [order]), input)
 
 
 @composite()

@@ -1,0 +1,58 @@
+"""Runs the op table: values, IR, first and second derivatives, and vmap."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from table import CASES, checks
+
+REFERENCE = runpy.run_path(str(Path(__file__).parent.parent / "tools" / "op_reference.py"))
+
+# They act on the host or serve custom kernels, so they have no PyTorch reference.
+TESTED_ELSEWHERE = {
+    "assert_same_device", "custom", "inplace_custom", "max_over", "min_over", "print",
+    "register_callback", "register_kernel", "sum_over",
+}  # fmt: skip
+DIFFERENTIABLE = [case for case in CASES if case.wrt]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
+
+
+def test_every_public_op_has_a_case():
+    assert REFERENCE["public_ops"]().keys() - {case.op_name for case in CASES} <= TESTED_ELSEWHERE
+
+
+def test_the_op_reference_is_current():
+    page = REFERENCE["PAGE"].read_text(encoding="utf-8")
+    assert page == REFERENCE["render"](), "run python tools/op_reference.py"
+
+
+def test_ids_are_unique():
+    assert len({case.id for case in CASES}) == len(CASES)
+
+
+@each(CASES)
+def test_values(case):
+    checks.check_values(case)
+
+
+@each(CASES)
+def test_ir_parses_back(case):
+    checks.check_ir(case)
+
+
+@each(DIFFERENTIABLE)
+def test_derivatives(case):
+    checks.check_derivatives(case)
+
+
+@each(DIFFERENTIABLE)
+def test_second_derivatives(case):
+    checks.check_second_derivatives(case)
+
+
+@each([case for case in CASES if case.batchable])
+def test_vmap(case):
+    checks.check_vmap(case)
