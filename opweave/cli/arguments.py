@@ -1,0 +1,105 @@
+"""`opt-tool`'s command line, which depends on the passes that `--load` adds."""
+
+import argparse
+import sys
+import types
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from opweave.cli import diagnostics, pipelines
+from opweave.cli.diagnostics import DiagnosedError, Place
+from opweave.dialect import mlir
+from opweave.lowering import stages
+from opweave.passes.registry import PASSES
+
+_REGISTERED = stages  # Importing it adds every built-in pass.
+
+_SWITCHES = {
+    "--split-input-file": "treat each part between '// -----' lines as a file of its own",
+    "--verify-diagnostics": "succeed only if diagnostics match the expected-error comments",
+    "--mlir-print-ir-after-all": "print the IR to standard error after each pass",
+    "--mlir-print-debuginfo": "print the location of each op",
+    "--mlir-timing": "print the time that each pass took to standard error",
+}
+_PIPELINE = "--pass-pipeline"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise DiagnosedError(f"{message} (see opt-tool --help)")
+
+
+def _load(file: str) -> None:
+    module = types.ModuleType(f"opweave_loaded_{len(sys.modules)}")
+    module.__file__ = file
+    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    sys.path.append(str(Path(file).resolve().parent))  # For the files beside it.
+    try:
+        with mlir.active():
+            exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        found = diagnostics.from_exception(error, "--load", Place(file), [file])
+        raise DiagnosedError(found.message, found.place) from None
+
+
+def _parser(loader: _Parser) -> _Parser:
+    parser = _Parser(
+        "opt-tool",
+        "opt-tool [options] [passes] [input]",
+        "Runs passes on MLIR text, in the order given, and prints the result.",
+        parents=[loader],
+        allow_abbrev=False,
+    )
+    parser.add_argument("input", nargs="?", default="-", help="a file, or - for standard input")
+    parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="the output file")
+    parser.add_argument(
+        "--target", choices=["cpu", "vulkan", "cuda"], default="cpu", help="what --lower is for"
+    )
+    for flag, summary in _SWITCHES.items():
+        parser.add_argument(flag, action="store_true", help=summary)
+    group = parser.add_argument_group("passes", 'Options go as in --pass="key=value key=value".')
+    group.add_argument(_PIPELINE, metavar="TEXT", help="as in builtin.module(cse,fuse)")
+    for name, pass_ in PASSES.items():
+        names = pipelines.option_names(pass_)
+        summary = pass_.summary + (f" Options: {', '.join(names)}." if names else "")
+        try:
+            group.add_argument(f"--{name}", action="store_true", help=summary.replace("%", "%%"))
+        except argparse.ArgumentError:
+            raise DiagnosedError(f"the pass name {name!r} is one of opt-tool's own flags") from None
+    return parser
+
+
+def _take_steps(argv: Sequence[str]) -> tuple[list[pipelines.Step], list[str]]:
+    """The steps, and the other arguments. With argparse, `--pass` would swallow the next word."""
+    steps, others, words = [], [], iter(argv)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if f"-{flag}" in (*_SWITCHES, _PIPELINE) or (flag[:1] == "-" and flag[1:] in PASSES):
+            flag = f"-{flag}"  # LLVM's tools take one dash as well as two.
+        if word == "--":
+            others += [word, *words]
+        elif flag == _PIPELINE:
+            steps += pipelines.pipeline_steps(value if equals else next(words, ""))
+        elif flag.startswith("--") and flag[2:] in PASSES:
+            steps.append(pipelines.registered_step(flag[2:], value))
+        else:
+            others.append(flag + equals + value)
+    return steps, others
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """The options, with the passes as `steps`. Runs the files that `--load` names."""
+    loader = _Parser(add_help=False, allow_abbrev=False)
+    loader.add_argument(
+        "--load", action="append", default=[], metavar="FILE", help="a Python file of passes"
+    )
+    files = loader.parse_known_args(argv)[0].load
+    for file in {Path(file).resolve(): file for file in files}.values():
+        _load(file)
+    parser = _parser(loader)
+    steps, others = _take_steps(argv)
+    options = parser.parse_args(others, argparse.Namespace(steps=steps))
+    if options.target != "cpu":
+        raise DiagnosedError(f"--target {options.target}: no such back end yet; use --target cpu")
+    return options
