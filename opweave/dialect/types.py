@@ -181,3 +181,6 @@ def from_mlir(type_: Any) -> Type:
         raise ShapeError(f'{type_} must name each dynamic size, as in tensor<?x4xf32, ["n"]>')
     shape = [found.pop(0).value if size < 0 else size for size in type_.shape]
     return TensorType(_DTYPES[str(type_.element_type)], shape, device)
+
+
+DeviceRef.to_mlir = lambda device: ir.StringAttr.get(str(device), mlir.context())

@@ -1,5 +1,7 @@
 """The ops: MAX's graph ops under their names, and further ones under PyTorch's."""
 
+from collections.abc import Callable
+
 from opweave.devices import DeviceRef
 from opweave.dialect.definition import assert_same_device
 from opweave.dialect.ops import (

@@ -25,6 +25,9 @@ class _Decomposer(Cloner):
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         definition = op.definition
+        is_empty = op.results and all(0 in x.shape for x in op.results)
+        if is_empty and not op.effects and not self.in_kernel:
+            return [ops.empty(x.type) for x in op.results]
         if isinstance(definition, Composite):
             return self.inline(expansion_of(op), operands)
         if definition in (ops.call_op, ops.checkpoint, ops.custom_vjp):

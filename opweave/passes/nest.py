@@ -122,7 +122,7 @@ class Nest:
         orders = [stage.outer for stage in reversed(self.stages)]
         orders += [] if self.has_contraction else [stage.loops for stage in self.stages]
         for order in dict.fromkeys(orders):
-            if extent_of(order) == dims.product(shape):
+            if extent_of(order) == dims.product(shape) != 0:
                 yield dims.unflatten(offset_of(order), shape)
                 if op.definition is ops.permute:
                     before = dims.unflatten(offset_of(order), op.operands[0].shape)

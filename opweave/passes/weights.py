@@ -103,7 +103,7 @@ class _Analysis:
         side, lane = found
         *parts, out = ops.letters_of(op.subscripts)
         matrix, letters = op.operands[side], parts[side]
-        if (cast := producer(matrix, ops.cast)) and _bytes(cast.operands[0]) < _bytes(matrix):
+        if (cast := producer(matrix, ops.cast)) and cast.operands[0].dtype.bits < matrix.dtype.bits:
             matrix = cast.operands[0]  # Narrow weights are read as they are stored.
         if not self._is_no_larger(matrix) or self.prepared.get(matrix) or not matrix.type.size:
             return

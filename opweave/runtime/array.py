@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -82,6 +82,14 @@ class _Tensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._data,)
+
+    @classmethod
+    def from_numpy(cls, array: Any) -> Self:
+        return cls(array)
+
+    def to(self, device: Any) -> Self:
+        usable(device)
+        return self
 
     def to_numpy(self) -> npt.NDArray[Any]:
         return np.asarray(self)

@@ -53,6 +53,10 @@ class Machine:
     def registers(self) -> int:
         return 16 if self.is_x86 and not self.has_masks else 32
 
+    @property
+    def vector_registers(self) -> list[str]:
+        return [f"{'xmm' if self.is_x86 else 'v'}{number}" for number in range(self.registers)]
+
     def compile(self, llvm_ir: str, effort: int = 2, assembly: bool = False) -> Any:
         """An object file's bytes, or assembly text. The IR is vectorised already, so few passes run."""
         target = _target_machine(self, effort, threading.get_ident())

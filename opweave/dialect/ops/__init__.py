@@ -32,3 +32,5 @@ from opweave.dialect.ops.patterns import *
 from opweave.dialect.ops.ranking import *
 from opweave.dialect.ops.spectral import *
 from opweave.dialect.ops.quantized import *
+from opweave.dialect.ops.kernel_body import *
+from opweave.dialect.ops.kernels import *

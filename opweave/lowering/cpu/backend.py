@@ -40,14 +40,14 @@ def _read(module: Any) -> tuple[dict[str, Kernel], list[Plan], list[Any]]:
 
 
 @register_pass("to-vector")
-def to_vector(module: Any, machine: Machine | None = None) -> Any:
+def to_vector(module: Any) -> Any:
     """Plan memory, and emit the kernels and the host program as scf and vector code for a CPU."""
     kernels, plans, others = _read(module)
     result = ir.Module.create()
     for op in others:
         op.operation.clone(ip=ir.InsertionPoint(result.body))
     launchings = {
-        name: emit_kernel(result, kernel_symbol(name), kernel, machine or Machine.host())
+        name: emit_kernel(result, kernel_symbol(name), kernel, Machine.host())
         for name, kernel in kernels.items()
     }
     for plan in plans:

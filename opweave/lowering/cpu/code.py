@@ -390,6 +390,14 @@ class Code:
         attributes = {key: mlir.attribute(text) for key, text in sizes.items()}
         self.effect("llvm.call_intrinsic", [], intrin=ir.StringAttr.get(name), **attributes)
 
+    def clobber(self, registers: Sequence[str]) -> None:
+        """Emits nothing, but tells LLVM that no value survives in these registers."""
+        constraints = ir.StringAttr.get(",".join(f"~{{{name}}}" for name in registers))
+        text, unit = ir.StringAttr.get(""), ir.UnitAttr.get()
+        self.effect(
+            "llvm.inline_asm", [], asm_string=text, constraints=constraints, has_side_effects=unit
+        )
+
     def function_address(self, name: str, inputs: Sequence[str], output: str = "") -> Reg:
         self._declare(name, inputs, output)
         signature = f"({', '.join(inputs)}) -> ({output})"

@@ -104,6 +104,8 @@ def _register_tile(
     rows = [
         start + i if exact or not i else code.minimum(start + i, stop - 1) for i in range(height)
     ]
+    # LLVM lifts an epilogue's constants out of every loop, and would spill accumulators for them.
+    code.clobber(frame.machine.vector_registers)
     totals = [[code.variable(0, element, width) for _ in columns] for _ in rows]
     vectors, own = product.vectors, tile.lane
     is_temporary = vectors.op == "load" and vectors.detail not in frame.kernel.inputs

@@ -72,7 +72,7 @@ class _Launcher(Cloner):
                 outputs = step.group.outputs
                 failures = [
                     (
-                        f"{own[check.op].definition.name}: {check.message}",
+                        check.message,
                         *(own[check.op].source or ("", 0, "")),
                     )
                     for check in step.group.nest.failures
