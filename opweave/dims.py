@@ -40,7 +40,7 @@ class Atom:
             atom = cls._interned.setdefault(text, atom)
         return atom
 
-    @property
+    @functools.cached_property
     def dim(self) -> Dim:
         return Dim.of_terms({(self,): 1})  # type: ignore[return-value]
 
@@ -101,6 +101,8 @@ def _arithmetic(
 
 
 def _add(a: Size, b: Size) -> Size:
+    if a == 0 or b == 0:
+        return b if a == 0 else a
     total = dict(terms(a))
     for monomial, coefficient in terms(b).items():
         total[monomial] = total.get(monomial, 0) + coefficient
@@ -108,6 +110,7 @@ def _add(a: Size, b: Size) -> Size:
 
 
 def _multiply(a: Size, b: Size) -> Size:
+    a, b = (b, a) if isinstance(a, int) else (a, b)
     if isinstance(b, int):
         return a if b == 1 else Dim.of_terms({m: c * b for m, c in terms(a).items()})
     total: dict[Monomial, int] = {}
@@ -164,6 +167,11 @@ class Dim:
         return frozenset().union(*(atom.leaves for monomial in self.terms for atom in monomial))
 
     @functools.cached_property
+    def ordered(self) -> list[tuple[Monomial, int]]:
+        """The terms in canonical order: added ones first, constants last among each."""
+        return sorted(self.terms.items(), key=lambda t: (t[1] < 0, not t[0], [*map(_text, t[0])]))
+
+    @functools.cached_property
     def _spelling(self) -> str:
         def spell(monomial: Monomial, coefficient: int) -> str:
             factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
@@ -185,15 +193,20 @@ class Dim:
     def __reduce__(self) -> tuple[Any, ...]:
         return as_size, (str(self),)
 
+    @functools.cached_property
+    def _hash(self) -> int:
+        name = symbol_name(self)  # A name equals its string, and so must hash as that does.
+        return hash(name or frozenset(self.terms.items()))
+
     def __hash__(self) -> int:
-        return hash(self._spelling)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, str):
-            return self._spelling == other
+        if isinstance(other, int):
+            return False
         if isinstance(other, Dim):
             return self.terms == other.terms
-        return False if isinstance(other, int) else NotImplemented
+        return self._spelling == other if isinstance(other, str) else NotImplemented
 
     def __int__(self) -> int:
         raise TraceError(
@@ -258,8 +271,7 @@ def terms(size: Size) -> Mapping[Monomial, int]:
 
 
 def ordered_terms(size: Size) -> list[tuple[Monomial, int]]:
-    """The terms in canonical order: added ones first, constants last among each."""
-    return sorted(terms(size).items(), key=lambda t: (t[1] < 0, not t[0], [*map(_text, t[0])]))
+    return size.ordered if isinstance(size, Dim) else [((), size)]
 
 
 def leaves(size: Size) -> frozenset[Atom]:
@@ -273,7 +285,10 @@ def symbols(*sizes: Size) -> set[str]:
 
 def symbol_name(size: Size) -> str | None:
     """The name, if `size` is nothing but one."""
-    return str(size) if isinstance(size, Dim) and str(size).isidentifier() else None
+    match list(terms(size).items()):
+        case [((Symbol() as only,), 1)]:
+            return only.text
+    return None
 
 
 def atoms(size: Size) -> Iterator[Atom]:
@@ -380,6 +395,7 @@ def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@functools.lru_cache(maxsize=4096)
 def quotient(a: Size, b: Size) -> Size:
     """`a // b` for `b >= 0`, simplified by the ranges of the loop indices in `a`."""
     if b == 0 or b == 1:

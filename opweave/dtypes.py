@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import builtins
 import enum
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opweave.errors import DTypeError
@@ -58,22 +58,30 @@ class DType(enum.Enum):
         return self._kind == "u"
 
     def to_numpy(self) -> np.dtype[Any]:
-        return _TO_NUMPY[self]
+        return _to_numpy(self)
 
     @staticmethod
     def from_numpy(dtype: Any) -> DType:
         try:
-            return _FROM_NUMPY[np.dtype(dtype).newbyteorder("=")]
+            return _from_numpy(np.dtype(dtype))
         except (KeyError, TypeError):
             supported = ", ".join(map(str, DType))
             raise DTypeError(f"unsupported dtype {dtype}", f"Use one of {supported}.") from None
 
 
-_TO_NUMPY: dict[DType, np.dtype[Any]] = {
-    dtype: np.dtype(ml_dtypes.bfloat16 if dtype is DType.bfloat16 else dtype.name)
-    for dtype in DType
-}
-_FROM_NUMPY = {numpy: dtype for dtype, numpy in _TO_NUMPY.items()}
+@functools.cache
+def _to_numpy(dtype: DType) -> np.dtype[Any]:
+    if dtype is not DType.bfloat16:
+        return np.dtype(dtype.name)
+    import ml_dtypes  # Imported on first use, since it takes longer than all the rest together.
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+@functools.cache
+def _from_numpy(dtype: np.dtype[Any]) -> DType:
+    return DType[dtype.name]
+
 
 BOOLS = frozenset({DType.bool})
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float())

@@ -17,6 +17,7 @@ class Source(NamedTuple):
     file: str
     line: int
     function: str = ""
+    others: tuple["Source", ...] = ()  # For a kernel, the lines of the other ops in it.
 
     def __str__(self) -> str:
         place = f"  {self.file}:{self.line}" + (f", in {self.function}" if self.function else "")

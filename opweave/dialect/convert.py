@@ -94,6 +94,8 @@ def _decode_bfloat16(attribute: Any, type_: TensorType) -> Any:
 def to_location(source: Source | None) -> Any:
     if source is None:
         return ir.Location.unknown()
+    if source.others:
+        return ir.Location.fused([*map(to_location, (source._replace(others=()), *source.others))])
     line = ir.Location.file(source.file, source.line, 0)
     return ir.Location.name(source.function, line) if source.function else line
 
@@ -101,6 +103,9 @@ def to_location(source: Source | None) -> Any:
 def to_source(location: Any) -> Source | None:
     if isinstance(location, ir.NameLoc) and (line := to_source(location.child_loc)):
         return line._replace(function=location.name_str)
+    if isinstance(location, ir.FusedLoc):
+        found = [source for source in map(to_source, location.locations) if source]
+        return found[0]._replace(others=tuple(found[1:])) if found else None
     if isinstance(location, ir.FileLineColLoc):
         return Source(location.filename, location.start_line)
     return None

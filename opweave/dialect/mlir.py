@@ -3,20 +3,20 @@
 import functools
 import re
 import struct
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch_mlir import ir as ir
-from torch_mlir._mlir_libs import _mlirDialectsIRDL, _mlirDialectsLLVM
+from torch_mlir._mlir_libs import _mlir, _mlirDialectsIRDL, _mlirDialectsLLVM
 from torch_mlir.passmanager import PassManager as PassManager
 
 # The bindings import a dialect's module whenever they wrap one of its ops. A failed import is
 # retried every time, and the generated modules take longer to load than a small graph to compile.
+# A pass that wants their op classes imports them itself.
+_mlir.globals.dialect_search_modules = []
 _DIALECTS = ["arith", "cf", "func", "irdl", "linalg", "llvm", "math", "scf", "tensor", "vector"]
-sys.modules["torch_mlir.dialects.ow"] = sys.modules[__name__]
 
 _creation = threading.RLock()
 _setup: list[Callable[[], None]] = []
@@ -33,7 +33,9 @@ def context() -> Any:
     """The one context, which every thread shares under the GIL."""
     with _creation:  # Concurrent dialect loads crash.
         if not _contexts:
-            made = ir.Context(load_on_create_dialects=_DIALECTS)
+            made = ir.Context(load_on_create_dialects=[])
+            for name in _DIALECTS:
+                made.get_dialect_descriptor(name)  # Loads it.
             made.enable_multithreading(False)  # Python callbacks deadlock on MLIR's threads.
             with made, ir.Location.unknown():
                 for setup in _setup:
@@ -63,6 +65,7 @@ def type_(text: str) -> Any:
     return ir.Type.parse(text, context())
 
 
+@functools.lru_cache(maxsize=1024)
 def integer(value: int, bits: int = 64) -> Any:
     return ir.IntegerAttr.get(type_(f"i{bits}"), (value + 2**63) % 2**64 - 2**63)
 

@@ -7,6 +7,7 @@ arithmetic on loop indices stays a polynomial, so that back ends can read stride
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -59,6 +60,7 @@ class Memory:
     shape: tuple[Size, ...]
 
 
+@functools.lru_cache(maxsize=4096)
 def loops_in(size: Size) -> frozenset[Loop]:
     """The loops that an index depends on, through data too."""
     found: set[Loop] = set()
@@ -124,7 +126,7 @@ class Scalar:
     def like(self, value: Operand) -> Scalar:
         return value if isinstance(value, Scalar) else constant(value, self.dtype)
 
-    @property
+    @functools.cached_property
     def value(self) -> Any:
         """The Python value of a constant, or None."""
         if self.op != "constant":

@@ -23,7 +23,17 @@ __all__ = [
     "Shape",
     "TensorType",
     "from_mlir",
+    "checkpoint",
+    "custom_vjp",
+    "grad",
     "graph",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jvp",
+    "value_and_grad",
+    "vjp",
+    "vmap",
     "ops",
 ]
 from opweave.dialect.ops.convolutions import *

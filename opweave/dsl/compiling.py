@@ -35,15 +35,16 @@ def lowered(function: Function, stage: str) -> Any:
 
 
 @_without_collections()
-def compile_function(function: Function, machine: Machine) -> Program:
+def compile_function(function: Function, machine: Machine, timed: bool = False) -> Program:
     def build() -> bytes:
         from opweave.lowering.cpu import backend
 
-        return serialization.dumps(backend.compile_module(lowered(function, "linalg"), machine))
+        module = lowered(function, "linalg")
+        return serialization.dumps(backend.compile_module(module, machine, timed))
 
     # With locations, because run-time errors name the user's lines.
     text = mlir.to_text(convert.write_module([function]), locations=True)
-    return serialization.loads(cache.cached(text, machine, build))
+    return serialization.loads(cache.cached(f"{timed}{text}", machine, build))
 
 
 def support_library() -> Library:

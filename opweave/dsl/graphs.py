@@ -21,9 +21,13 @@ from opweave.dims import Size, symbols
 from opweave.dsl import compiling, tracing
 from opweave.dsl.signatures import Form, Parameters
 from opweave.errors import ArgumentError, IRError
+from opweave.runtime.array import Buffer
 from opweave.runtime.executable import Convention, Executable
 from opweave.runtime.machine import Machine
-from opweave.runtime.weights import Data, Snapshots, Weight
+from opweave.runtime.profile import Event, Profile
+from opweave.runtime.weights import Snapshots, Weight
+
+PROFILED_CALLS = 7
 
 
 class CacheInfo(NamedTuple):
@@ -103,8 +107,23 @@ class GraphFunction:
     def mlir(self, *args: Any, stage: str = "traced", **kwargs: Any) -> str:
         """The IR for these arguments at `"traced"`, `"fused"`, `"linalg"` or `"target"`."""
         leaves, form = self._split_examples(args, kwargs)
-        function, _, _ = self._trace(form, *self._parameters.types(leaves, form))
+        recorder = tracing.Recorder(self._named, self._snapshots)
+        with self._lock:
+            function, _ = self._trace(recorder, form, *self._parameters.types(leaves, form))
         return mlir.to_text(compiling.lowered(function, stage))
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel, as the median of a few calls. Buffers are copied, and so left alone."""
+        leaves, form = self._parameters.split(args, kwargs)
+        events: list[Event] = []
+        with self._lock:
+            timed = self._build(form, *self._parameters.types(leaves, form), events)
+        runs = []
+        for _ in range(1 + PROFILED_CALLS):  # The first one warms the caches.
+            timed._run([Buffer(x) if isinstance(x, Buffer) else x for x in leaves])
+            runs.append(events[:])
+            events.clear()
+        return Profile(runs[1:])
 
     def cache_info(self) -> CacheInfo:
         """How many calls found a compiled signature, and how many signatures were compiled."""
@@ -125,8 +144,12 @@ class GraphFunction:
         return self._parameters.split(tuple(args), kwargs)
 
     def _trace(
-        self, form: Form, inputs: Sequence[Type], scalars: Sequence[type | None]
-    ) -> tuple[Function, optree.PyTreeSpec, dict[str, Data | None]]:
+        self,
+        recorder: tracing.Recorder,
+        form: Form,
+        inputs: Sequence[Type],
+        scalars: Sequence[type | None],
+    ) -> tuple[Function, optree.PyTreeSpec]:
         def body(*args: Value) -> Any:
             leaves = [
                 promotion.weaken(x) if weak else x for x, weak in zip(args, scalars, strict=True)
@@ -134,7 +157,8 @@ class GraphFunction:
             return form.apply(self._checked_function, leaves)
 
         name = self._name if self._name.isidentifier() else "main"
-        return tracing.trace(name, body, inputs, self._device, self._named)
+        self._snapshots.begin_trace()
+        return tracing.trace(name, body, inputs, self._device, recorder)
 
     def _checked_function(self, *args: Any, **kwargs: Any) -> Any:
         self._parameters.check_call(args, kwargs)
@@ -146,24 +170,34 @@ class GraphFunction:
         with self._lock:
             if key in self._executables:
                 return self._executables[key], False
-            function, results, arrays = self._trace(*key)
-            sources = {name: self._snapshot(name, array) for name, array in arrays.items()}
-            program = compiling.compile_function(function, Machine.host())
-            convention = Convention(
-                self._name, form.tree, results, self._parameters.labels(form), key[2]
-            )
-            self._executables[key] = Executable(
-                program, compiling.support_library(), convention, sources
-            )
-            self._snapshots.remember(sources.values())
+            self._executables[key] = self._build(*key)
             return self._executables[key], True
 
-    def _snapshot(self, name: str, array: Data | None) -> Weight:
-        if array is None:
+    def _build(
+        self,
+        form: Form,
+        inputs: Sequence[Type],
+        scalars: tuple[type | None, ...],
+        events: list[Event] | None = None,
+    ) -> Executable:
+        """Compiles a signature. With `events`, the executable logs its launches there."""
+        recorder = tracing.Recorder(self._named, self._snapshots)
+        function, results = self._trace(recorder, form, inputs, scalars)
+        sources = {name: self._supplied(name, weight) for name, weight in recorder.arrays.items()}
+        program = compiling.compile_function(function, Machine.host(), timed=events is not None)
+        convention = Convention(
+            self._name, form.tree, results, self._parameters.labels(form), scalars
+        )
+        executable = Executable(program, compiling.support_library(), convention, sources, events)
+        self._snapshots.keep_traced()
+        return executable
+
+    def _supplied(self, name: str, weight: Weight | None) -> Weight:
+        if weight is None:
             raise ArgumentError(
                 f"{self._name}: the weight {name!r} was not supplied", "Pass it in weights=."
             )
-        return self._snapshots.of(name, array)
+        return weight
 
     def _call_traced(self, args: Sequence[Any], kwargs: dict[str, Any], prefix: str) -> Any:
         """Emits this graph as a subgraph of the one that is being traced."""

@@ -214,3 +214,5 @@ from opweave.dialect.ops.ranking import *
 from opweave.dialect.ops.spectral import *
 from opweave.dialect.ops.quantized import *
 from opweave.dsl.custom import *
+from opweave.dialect.ops.losses import *
+from opweave.dialect.ops.randomness import *

@@ -82,6 +82,6 @@ def anywhere(traced: Callable[..., Any], original: Callable[..., Any]) -> Callab
     def run(*args: Any, **kwargs: Any) -> Any:
         return (traced if scope.blocks else compiled)(*args, **kwargs)
 
-    for method in ("mlir", "compile", "cache_info"):
+    for method in ("mlir", "compile", "cache_info", "profile"):
         setattr(run, method, getattr(compiled, method))
     return run

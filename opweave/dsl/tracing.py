@@ -13,16 +13,16 @@ from opweave.dialect.types import TensorType, Type
 from opweave.dialect.value import Value
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 from opweave.runtime.array import to_numpy
-from opweave.runtime.weights import Data
+from opweave.runtime.weights import Snapshots, Weight
 
 
 class Recorder:
     """Makes an argument for each weight, however often and however deep it is used."""
 
-    def __init__(self, named: Mapping[str, Any]) -> None:
-        self.named = dict(named)
+    def __init__(self, named: Mapping[str, Any], snapshots: Snapshots | None = None) -> None:
+        self.named, self.snapshots = dict(named), snapshots or Snapshots()
         self.prefix = ""  # For the weights of the subgraph that is being traced.
-        self.arrays: dict[str, Data | None] = {}  # None until a weight is supplied.
+        self.arrays: dict[str, Weight | None] = {}  # None until a weight is supplied.
         self._of_subgraphs: dict[str, Any] = {}
         self._values: dict[Any, Value] = {}
         self._names = {id(array): name for name, array in named.items()}
@@ -47,27 +47,28 @@ class Recorder:
     def is_named(self, owner: Any) -> bool:
         return id(owner) in self._names
 
-    def _argument(self, key: Any, name: str, array: Data | None, type_: Type) -> Value:
+    def _argument(self, key: Any, name: str, array: Weight | None, type_: Type) -> Value:
         if key not in self._values:
             entry = scope.blocks[0]
             entry.args.append(Value(type_, entry))
             self._values[key], self.arrays[name] = entry.args[-1], array
         return self._values[key]
 
-    def weight(self, array: Data, owner: Any) -> Value:
-        """The argument for a captured array. Two views of the same memory are one weight."""
-        type_ = TensorType(array.dtype, array.shape, scope.device)
+    def weight(self, weight: Weight, owner: Any) -> Value:
+        """The argument for a captured array. Arrays with equal contents are one weight."""
+        type_ = TensorType(weight.array.dtype, weight.array.shape, scope.device)
         if name := self._names.get(id(owner)):
-            return self._argument(name, name, array, type_)
+            return self._argument(name, name, weight, type_)
         name = f"weight{len(self.arrays)}"
         while name in self.named or name in self.arrays:
             name += "_"
-        return self._argument((array.ctypes.data, array.strides, type_), name, array, type_)
+        return self._argument((weight.digest, type_), name, weight, type_)
 
     def external(self, name: str, type_: TensorType) -> Value:
         name = self.prefix + name
         array = to_numpy(self.named[name]) if name in self.named else None
-        value = self._argument(name, name, array, type_)
+        is_new = array is not None and name not in self._values
+        value = self._argument(name, name, self.snapshots.take(array) if is_new else None, type_)
         found = value.type if array is None else TensorType(array.dtype, array.shape, value.device)
         for given in (found, value.type):
             if given != type_:
@@ -89,10 +90,10 @@ def trace(
     body: Callable[..., Any],
     types: Sequence[Type],
     device: DeviceRef,
-    named: Mapping[str, Any],
-) -> tuple[Function, optree.PyTreeSpec, dict[str, Data | None]]:
-    """The function that `body` computes, the structure of its results, and its weights by name."""
-    recorder, trees = Recorder(named), []
+    recorder: Recorder,
+) -> tuple[Function, optree.PyTreeSpec]:
+    """The function that `body` computes, and the structure of its results."""
+    trees = []
 
     def flat(*args: Value) -> list[Value]:
         values, tree = flatten_results(body(*args))
@@ -103,4 +104,4 @@ def trace(
         block = graph.build(types, flat)
     function = Function(name, block, [WeightSource((weight,)) for weight in recorder.arrays])
     registration.check_symbols(function)
-    return function, trees[0], recorder.arrays
+    return function, trees[0]

@@ -1,5 +1,6 @@
 """Reshapes a kernel's loops so that as many accesses as possible are linear in them."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from opweave.dims import Quotient, Size
 from opweave.passes.kernel import Kernel, address, extent_of
 
 
+@functools.lru_cache(maxsize=4096)
 def stride(index: Size, loop: Loop) -> Size | None:
     """How far `index` moves for each step of `loop`, or None if that varies."""
     found: Size = 0
@@ -59,7 +61,7 @@ def _indices(kernel: Kernel) -> Iterator[Size]:
     """Every index that matters. A temporary is placed by its stage's loops, not by its index."""
     temporaries = {stage.target for stage in kernel.stages} - set(kernel.outputs)
     for stage in kernel.stages:
-        for node in stage.nodes():
+        for node in stage.nodes:
             if node.op != "load" or node.detail not in temporaries:
                 yield from node.indices
 

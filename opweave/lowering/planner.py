@@ -247,7 +247,10 @@ class _BlockPlanner:
             )
             for message, *source in op.failures
         )
-        self.steps.append(plan.Launch(op.kernel, self.shared.use(*inputs, *outputs), failures))
+        memories = self.shared.use(*inputs, *outputs)
+        sources = (op.source._replace(others=()), *op.source.others) if op.source else ()
+        cost = kernel.flops, kernel.bytes
+        self.steps.append(plan.Launch(op.kernel, memories, failures, *cost, sources))
 
     def _plan_constant(self, op: Op, position: int) -> None:
         self.homes[op.result] = self.shared.new(

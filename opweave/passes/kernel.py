@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -57,12 +58,13 @@ class Stage:
     def outer(self) -> tuple[Loop, ...]:
         return tuple(loop for loop in self.loops if loop not in self.inner)
 
+    @functools.cached_property
     def nodes(self) -> list[Scalar]:
         roots = [self.value, scalar.index(self.offset), *(holds for holds, _ in self.checks)]
         return scalar.walk(roots)
 
     def loads(self) -> Iterator[Scalar]:
-        return (node for node in self.nodes() if node.op == "load")
+        return (node for node in self.nodes if node.op == "load")
 
     def rewritten(self, rewriter: Rewriter) -> Stage:
         checks = tuple((rewriter(holds), number) for holds, number in self.checks)
@@ -103,10 +105,32 @@ class Kernel:
     def loops(self) -> list[Loop]:
         return list(dict.fromkeys(loop for stage in self.stages for loop in stage.loops))
 
+    @functools.cached_property
+    def flops(self) -> Size:
+        """Float operations as written: a function such as exp is one, and a band is ignored."""
+
+        def count(stage: Stage) -> int:
+            computed = [n for n in stage.nodes if n.args and n.op != "load" and n.dtype.is_float()]
+            return len(computed) + (stage.kind != "map" and stage.target.dtype.is_float())
+
+        return dims.total(extent_of(stage.loops) * count(stage) for stage in self.stages)
+
+    @functools.cached_property
+    def bytes(self) -> Size:
+        """What it must move: each tensor once, or as much of it as its loops reach."""
+        reach: dict[Memory, Size] = {}
+        for stage in self.stages:
+            accesses = [(load.detail, load.loops) for load in stage.loads()]
+            for memory, loops in [*accesses, (stage.target, frozenset(stage.loops))]:
+                visited, whole = extent_of(list(loops)), dims.product(memory.shape)
+                reach[memory] = dims.minimum(reach.get(memory, 0) + visited, whole)
+        tensors = (*self.inputs, *self.outputs)
+        return dims.total(reach.get(x, 0) * x.dtype.size_in_bytes for x in tensors)
+
     def symbols(self) -> list[str]:
         sizes = [loop.extent for loop in self.loops]
         sizes += [size for memory in (*self.inputs, *self.outputs) for size in memory.shape]
-        sizes += [i for stage in self.stages for node in stage.nodes() for i in node.indices]
+        sizes += [i for stage in self.stages for node in stage.nodes for i in node.indices]
         if self.band:
             sizes += [limit for limit in (self.band.low, self.band.high) if limit is not None]
         return sorted(dims.symbols(*sizes))

@@ -10,7 +10,8 @@ import numpy as np
 
 from opweave import dims
 from opweave.errors import ArgumentError, DTypeError, ShapeError
-from opweave.runtime.plan import HostFunction, Layout, Plan
+from opweave.runtime.plan import HostFunction, Launch, Layout, Plan
+from opweave.runtime.profile import Event
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
 CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, _WORDS, _WORDS)
@@ -66,16 +67,23 @@ def _run(function: HostFunction, addresses: Any, sizes: Mapping[str, int]) -> No
         view[...] = result
 
 
-def dispatcher(plan: Plan) -> Any:
-    """The C function that runs the host functions of `plan`."""
+def _event(launch: Launch, times: Any, sizes: Mapping[str, int]) -> Event:
+    start, end = (times[i] * 10**9 + times[i + 1] for i in (0, 2))
+    flops, moved = (int(dims.bind(size, sizes)) for size in (launch.flops, launch.bytes))
+    return Event(launch.kernel, start, end, flops, moved, launch.sources)
+
+
+def dispatcher(plan: Plan, events: list[Event] | None) -> Any:
+    """The C function that runs the host functions of `plan`, and logs the launches of a timed one."""
+    launches = plan.launches()
 
     def dispatch(number: int, addresses: Any, sizes: Any) -> int:
         try:
-            _run(
-                plan.functions[number],
-                addresses,
-                {name: sizes[i] for i, name in enumerate(plan.sizes)},
-            )
+            known = {name: sizes[i] for i, name in enumerate(plan.sizes)}
+            if number >= 0:
+                _run(plan.functions[number], addresses, known)
+            elif events is not None:
+                events.append(_event(launches[~number], addresses, known))
         except BaseException as error:
             raised.error = error
             return 1

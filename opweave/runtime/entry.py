@@ -13,6 +13,7 @@ from opweave.runtime.abi import Call, Input
 from opweave.runtime.array import Array, Buffer
 from opweave.runtime.machine import Library
 from opweave.runtime.plan import Plan
+from opweave.runtime.profile import Event
 from opweave.runtime.threads import address_of, python_function
 from opweave.runtime.weights import Data
 
@@ -72,9 +73,12 @@ class Entry:
         weights: Sequence[Data] = (),
         scalars: Sequence[type | None] = (),
         bare: bool = True,
+        events: list[Event] | None = None,
     ) -> None:
         addresses = np.array([weight.ctypes.data for weight in weights], np.uint64)
-        callback = callbacks.dispatcher(plan) if plan.functions else None
+        callback = (
+            callbacks.dispatcher(plan, events) if plan.functions or events is not None else None
+        )
         on_failure = functools.partial(_raise_failure, plan)
         header = {
             Call.ENTRY: library.addresses[abi.entry_symbol(plan.name)],

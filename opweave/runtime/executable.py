@@ -15,6 +15,7 @@ from opweave.runtime.array import Buffer, to_numpy
 from opweave.runtime.entry import Entry
 from opweave.runtime.machine import Library
 from opweave.runtime.plan import Layout, Program
+from opweave.runtime.profile import Event
 
 
 def is_python_scalar(x: Any) -> bool:
@@ -51,6 +52,7 @@ class Executable:
         support: Library,
         convention: Convention,
         sources: Mapping[str, weights.Weight],
+        events: list[Event] | None = None,
     ) -> None:
         self._program, self._convention, self._plan = program, convention, program.plans[0]
         library = Library(
@@ -67,7 +69,7 @@ class Executable:
         ]
         results = convention.results
         self._entry = Entry(
-            self._plan, library, support, forms, convention.scalars, results.is_leaf()
+            self._plan, library, support, forms, convention.scalars, results.is_leaf(), events
         )
         self._is_plain = results.is_leaf() or (results.type is tuple and results.is_one_level())
         # An axis such as "n + 1" has a condition that only `_conform` checks.

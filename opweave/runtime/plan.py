@@ -58,6 +58,9 @@ class Launch:
     kernel: str
     memories: tuple[int, ...]  # The inputs, then the outputs.
     failures: tuple[int, ...]  # One for each check in the kernel.
+    flops: Size
+    bytes: Size
+    sources: tuple[Source, ...]
 
 
 @dataclass(frozen=True)

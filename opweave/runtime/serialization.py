@@ -23,7 +23,7 @@ def dumps(program: plan.Program) -> bytes:
         if isinstance(value, DType | dims.Dim):
             return {type(value).__name__: [str(value)]}
         if isinstance(value, Source):
-            return {"Source": list(value)}
+            return {"Source": list(value[:3])}
         if dataclasses.is_dataclass(value):
             return {type(value).__name__: [encode(field) for field in vars(value).values()]}
         return [encode(item) for item in value] if isinstance(value, tuple) else value

@@ -5,7 +5,8 @@ Forms are found by the contents of their source arrays, and live while an execut
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,8 @@ from opweave.errors import ArgumentError
 from opweave.runtime.array import aligned_copy
 
 Data: TypeAlias = npt.NDArray[Any]
+
+COPIED_BYTES = 2**16
 
 _forms: weakref.WeakValueDictionary[Any, Data] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
@@ -42,21 +45,21 @@ def _is_read_only_mapping(array: Data) -> bool:
     return False
 
 
+@dataclass(frozen=True)
 class Weight:
-    """An array as it was when a graph first used it."""
+    """An array, and the digest of what it held when a graph first used it."""
 
-    def __init__(self, name: str, array: Data, earlier: Any = None) -> None:
-        self.name, self.array = name, array
-        self.digest, self.is_fresh = earlier or _digest(array), earlier is None
+    array: Data
+    digest: tuple[Any, ...]
 
     def original(self) -> Data:
         if (kept := _forms.get(self.digest)) is not None:
             return kept
-        if not self.is_fresh and _digest(self.array) != self.digest:
+        if _digest(self.array) != self.digest:
             raise ArgumentError(
-                f"the weight {self.name} was edited after its graph was compiled, and this new "
-                "signature needs it in another layout",
-                "Make a new graph to use the new values.",
+                f"a captured array of shape {self.array.shape} was edited after the graph used it, "
+                "and its old contents are needed again",
+                "Capture a copy, or make a new graph to use the new values.",
             )
         return _row_major(self.array)
 
@@ -69,27 +72,36 @@ class Weight:
 
 
 class Snapshots:
-    """What a graph's captured arrays held when it was first compiled, while those arrays live."""
+    """What a graph's captured arrays held when it was first compiled, while those arrays live.
+
+    Small ones are copied. For large ones the digest finds the forms that the store has.
+    """
 
     def __init__(self) -> None:
-        self._digests: dict[Any, tuple[weakref.ref[Data], Any]] = {}
+        self._compiled: dict[Any, tuple[weakref.ref[Data], Data | None, tuple[Any, ...]]] = {}
+        self._traced: dict[Any, Any] = {}
 
-    @staticmethod
-    def _identity(array: Data) -> tuple[Any, Data]:
-        owner = array
+    def take(self, array: Data) -> Weight:
+        owner, key = array, (array.ctypes.data, array.shape, array.strides, array.dtype)
         while isinstance(owner.base, np.ndarray):
             owner = owner.base
-        return (array.ctypes.data, array.shape, array.strides, array.dtype), owner
+        entry = self._compiled.get(key)
+        if entry is None or entry[0]() is not owner:
+            copy = np.array(array) if array.nbytes <= COPIED_BYTES else None
+            entry = weakref.ref(owner), copy, _digest(array if copy is None else copy)
+            # One that the function itself refills has no single content to remember.
+            earlier = self._traced.get(key, entry)
+            self._traced[key] = entry if earlier and earlier[2] == entry[2] else None
+        return Weight(array if entry[1] is None else entry[1], entry[2])
 
-    def of(self, name: str, array: Data) -> Weight:
-        key, owner = self._identity(array)
-        seen, digest = self._digests.get(key, (lambda: None, None))
-        return Weight(name, array, digest if seen() is owner else None)
+    def begin_trace(self) -> None:
+        self._traced = {}
 
-    def remember(self, weights: Iterable[Weight]) -> None:
-        for weight in weights:
-            key, owner = self._identity(weight.array)
-            self._digests[key] = weakref.ref(owner), weight.digest
+    def keep_traced(self) -> None:
+        alive = {
+            key: entry for key, entry in self._traced.items() if entry and entry[0]() is not None
+        }
+        self._compiled |= alive
 
 
 def _stored(key: Any, make: Callable[[], Data]) -> Data:

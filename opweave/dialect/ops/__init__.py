@@ -34,3 +34,5 @@ from opweave.dialect.ops.spectral import *
 from opweave.dialect.ops.quantized import *
 from opweave.dialect.ops.kernel_body import *
 from opweave.dialect.ops.kernels import *
+from opweave.dialect.ops.losses import *
+from opweave.dialect.ops.randomness import *

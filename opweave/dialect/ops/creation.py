@@ -88,13 +88,21 @@ def constant(value: Any, dtype: DType | None = None, device: DeviceRef | None = 
 
 def _from_array(array: Any, owner: Any) -> Value:
     dtype, recorder = DType.from_numpy(array.dtype), scope.recorder
+    if (
+        recorder
+        and isinstance(owner, int | float | list | tuple | np.generic)
+        and array.size <= INLINE_ELEMENTS
+    ):
+        recorder = None
+    weight = recorder and recorder.snapshots.take(array)
+    array = weight.array if weight else array
     if array.ndim and recorder and recorder.is_named(owner):
-        return recorder.weight(array, owner)  # type: ignore[no-any-return]
+        return recorder.weight(weight, owner)  # type: ignore[no-any-return]
     if array.size > INLINE_ELEMENTS or (array.ndim and not array.size):
         if (made := structure.recognize(array)) is not None:
             return made
         if recorder:
-            return recorder.weight(array, owner)  # type: ignore[no-any-return]
+            return recorder.weight(weight, owner)  # type: ignore[no-any-return]
     return constant_op.emit(
         (), {"value": np.array(array, dtype.to_numpy()), "device": scope.device}
     )[0]

@@ -67,7 +67,7 @@ def _llvm_ir(module: Any) -> str:
 
 
 @mlir.active()
-def compile_module(module: Any, machine: Machine) -> Program:
+def compile_module(module: Any, machine: Machine, timed: bool = False) -> Program:
     """Machine code for a module of linalg kernels. LLVM works on some while Python emits the rest."""
     kernels, plans, _ = _read(module)
     launchings: dict[str, Launching] = {}
@@ -81,7 +81,7 @@ def compile_module(module: Any, machine: Machine) -> Program:
             images.append(compilers.submit(machine.compile, _llvm_ir(unit)))
         unit = ir.Module.create()
         for plan in plans:
-            emit_host(unit, plan, launchings)
+            emit_host(unit, plan, launchings, timed and plan is plans[0])
         host = machine.compile(_llvm_ir(unit), effort=0)
     return Program(tuple(plans), (host, *(image.result() for image in images)))
 

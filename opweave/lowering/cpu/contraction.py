@@ -15,13 +15,12 @@ from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
 from opweave.lowering.cpu.code import Reg, Word
 from opweave.lowering.cpu.evaluate import memory_type
-from opweave.lowering.cpu.frame import Frame, Step, is_contraction, is_long
+from opweave.lowering.cpu.frame import DEPTH, Frame, Step, is_contraction, is_long, sum_type
 from opweave.lowering.cpu.microkernel import Product, lanes_of, most_rows, multiply, within_tile
 from opweave.lowering.cpu.tile import Tile
 from opweave.lowering.loops import merge_loops, new_loop, stride
 from opweave.passes.kernel import Kernel, Stage, extent_of, offset_of
 
-DEPTH = 1024  # Rows of a panel in one block. It also bounds the terms in an f32 sum.
 MOST_BLOCK_ROWS = 1024
 FEWEST_TASKS = 8
 LINE = 64
@@ -179,10 +178,7 @@ class _Contraction:
 
     def emit(self, others: Sequence[Loop]) -> None:
         frame, code, tile, stage = self.frame, self.code, self.tile, self.product.stage
-        element = memory_type(stage.target.dtype)
-        sums = (
-            "f64" if element == "f32" and is_long(extent_of(self.summed), 64 * DEPTH) else element
-        )
+        sums = sum_type(stage, DEPTH * 64)
         frame.places[stage.target] = tile.rows(
             self.block_rows, self.row.dim - self.top.dim if self.row else 0, sums
         )

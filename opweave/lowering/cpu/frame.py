@@ -28,6 +28,7 @@ from opweave.runtime.machine import Machine
 KERNEL_INPUTS = (POINTER, "i64", "i64", POINTER)
 STACK_BYTES = 2**14  # Temporaries up to this size are on the stack.
 EXACT_TERMS = 256  # How many f32 terms may be added in a row before their error shows.
+DEPTH = 512  # The same for a register tile, where it is also the rows of a panel in cache.
 
 Ranges = Mapping[Loop, tuple[Word, Word]]
 
@@ -208,7 +209,7 @@ class Frame:
                 self.code.atomic("swap", self.args, self.failure.get())
         self.code.finish()
         costs = (
-            extent_of(s.loops) * (1 if is_contraction(s) else len(s.nodes()))
+            extent_of(s.loops) * (1 if is_contraction(s) else len(s.nodes))
             for s in self.kernel.stages
         )
         work = (
@@ -230,7 +231,7 @@ def is_long(size: Size, limit: int) -> bool:
 def vector_width(stages: Sequence[Stage], machine: Machine, extent: Size) -> int:
     """Lanes for a sweep: several registers' worth while they fit, to hide each op's latency."""
     nodes = {
-        node for stage in stages for node in stage.nodes() if node.op not in ("constant", "index")
+        node for stage in stages for node in stage.nodes if node.op not in ("constant", "index")
     }
     widest = max((node.dtype.bits for node in nodes if node.loops), default=32)
     sums = sum(stage.kind == "reduce" for stage in stages)
@@ -239,3 +240,10 @@ def vector_width(stages: Sequence[Stage], machine: Machine, extent: Size) -> int
         unroll = 1  # Without mask registers, a tail of narrow elements is a branch for each lane.
     width = machine.lanes * unroll // (2 if widest == 64 else 1)
     return min(width, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else width
+
+
+def sum_type(stage: Stage, most_terms: int) -> str:
+    """How a stage's result is kept in memory. Partial sums of many f32 terms are added in f64."""
+    element = memory_type(stage.target.dtype)
+    is_long_sum = stage.combine == "arith.addf" and is_long(extent_of(stage.inner), most_terms)
+    return "f64" if is_long_sum else element

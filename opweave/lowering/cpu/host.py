@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,13 +22,16 @@ MOST_BYTES = 2**47
 class _Host:
     """After a step that can fail, the rest run only while `status` is 0."""
 
-    def __init__(self, module: Any, program: plan.Plan, kernels: Mapping[str, Launching]) -> None:
+    def __init__(
+        self, module: Any, program: plan.Plan, kernels: Mapping[str, Launching], timed: bool
+    ) -> None:
         self.plan, self.kernels = program, kernels
+        self.timed = {id(x): i for i, x in enumerate(program.launches())} if timed else {}
         self.code = code = Code(
             module, entry_symbol(program.name), [POINTER] * 5, "i64", lift=False
         )
         self.arguments, self.weights, self.sizes, self.results, self.callback = code.args
-        self.status = code.variable(0)
+        self.status, self.times = code.variable(0), code.stack(4)
         self.result_words = list(
             itertools.accumulate((1 + len(x.shape) for x in program.outputs), initial=0)
         )
@@ -118,6 +122,10 @@ class _Host:
         ]
         for word, value in enumerate([0, *values] if step.failures else values, not step.failures):
             code.set_field(self.args, int(word), value)
+        if self.timed:
+            code.call(
+                "clock_gettime", code.word(time.CLOCK_MONOTONIC, "i32"), self.times, returns="i32"
+            )
         small = isinstance(kernel.work, int) and kernel.work < PARALLEL_WORK
         if small and kernel.scratch_bytes == 0 and isinstance(kernel.tasks, int):
             if kernel.tasks:
@@ -130,6 +138,10 @@ class _Host:
                     RUN, function, self.args, *sizes[:2], self.scratch, sizes[2], returns="i64"
                 )
             )
+        if self.timed:
+            end = code.offset(self.times, 2)
+            code.call("clock_gettime", code.word(time.CLOCK_MONOTONIC, "i32"), end, returns="i32")
+            code.call(self.callback, ~self.timed[id(step)], self.times, self.sizes, returns="i64")
         if step.failures:  # A launch's failures are numbered consecutively.
             check = code.field(self.args, 0)
             self.status.set(code.select(check.eq(0), self.status.get(), check + step.failures[0]))
@@ -216,5 +228,8 @@ class _Host:
         code.finish(self.status.get())
 
 
-def emit_host(module: Any, program: plan.Plan, kernels: Mapping[str, Launching]) -> None:
-    _Host(module, program, kernels).emit()
+def emit_host(
+    module: Any, program: plan.Plan, kernels: Mapping[str, Launching], timed: bool = False
+) -> None:
+    """If `timed`, the callback gets `~number` and two timespecs after each launch."""
+    _Host(module, program, kernels, timed).emit()

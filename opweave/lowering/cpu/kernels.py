@@ -33,7 +33,7 @@ def _cost(kernel: Kernel, lane: Loop, machine: Machine) -> float:
 
     cost = 0.0
     for stage in stages:
-        cost += len(stage.nodes()) / 2
+        cost += len(stage.nodes) / 2
         cost += sum(
             access(x.indices[0], x.dtype.bits) for x in stage.loads() if x.detail in kernel.inputs
         )

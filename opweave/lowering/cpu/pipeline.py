@@ -11,7 +11,7 @@ from opweave.dialect import scalar
 from opweave.dialect.scalar import Loop, Memory
 from opweave.errors import IRError
 from opweave.lowering.cpu.code import Word
-from opweave.lowering.cpu.frame import Frame, is_contraction, steps_of
+from opweave.lowering.cpu.frame import DEPTH, Frame, Ranges, is_contraction, is_long, steps_of
 from opweave.lowering.cpu.microkernel import Product, lanes_of, multiply
 from opweave.lowering.cpu.tile import Tile
 from opweave.passes.kernel import Stage, offset_of
@@ -38,6 +38,17 @@ def _with_panels(frame: Frame) -> tuple[list[Stage], dict[Memory, Product]]:
     return stages, products
 
 
+def _multiply_in_blocks(tile: Tile, product: Product, ranges: Ranges) -> None:
+    code, depth = tile.code, product.stage.inner[0]
+    if not is_long(depth.extent, DEPTH):
+        return multiply(tile, product, ranges)
+    low, high = tile.frame.range_of(depth, ranges)
+    # An empty sum still takes one block, which writes its zeros.
+    with code.loop(low, code.maximum(high, low + 1), DEPTH) as start:
+        block = {**ranges, depth: (start, code.minimum(start + DEPTH, high))}
+        multiply(tile, product, block, accumulate=start.ne(low))
+
+
 def schedule_pipeline(frame: Frame) -> None:
     (*others, lane), band, code = frame.kernel.shared, frame.kernel.band, frame.code
     stages, products = _with_panels(frame)
@@ -59,6 +70,6 @@ def schedule_pipeline(frame: Frame) -> None:
             ranges[band.loop] = code.word(low), code.word(high)
         for step in steps:
             if step.contracts:
-                multiply(tile, products[step.stages[0].target], ranges)
+                _multiply_in_blocks(tile, products[step.stages[0].target], ranges)
             else:
                 tile.sweep(step, ranges)

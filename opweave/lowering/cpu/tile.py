@@ -11,8 +11,9 @@ from opweave import dims
 from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
 from opweave.lowering.cpu.code import Reg, Word
-from opweave.lowering.cpu.evaluate import Lanes, Place, combine, memory_type
+from opweave.lowering.cpu.evaluate import Lanes, Place, combine
 from opweave.lowering.cpu.frame import (
+    DEPTH,
     EXACT_TERMS,
     Frame,
     Ranges,
@@ -21,6 +22,7 @@ from opweave.lowering.cpu.frame import (
     is_multiple,
     last_reads,
     steps_of,
+    sum_type,
     vector_width,
 )
 from opweave.lowering.cpu.transpose import TRANSPOSE
@@ -70,9 +72,7 @@ class Tile:
         for position, step in enumerate(steps):
             for stage in (stage for stage in step.stages if stage.target in kept):
                 loops = [loop for loop in step.loops if loop not in stage.inner]
-                element = memory_type(stage.target.dtype)
-                if element == "f32" and stage.combine == "arith.addf" and not step.contracts:
-                    element = "f64" if is_long(extent_of(stage.inner), EXACT_TERMS * 4) else element
+                element = sum_type(stage, DEPTH * 64 if step.contracts else EXACT_TERMS * 4)
                 in_step = stage.kind == "map"  # Then each element is read before it is replaced.
                 done = [
                     e for e in live if e[0] == (loops, element) and kept[e[1]] < position + in_step

@@ -73,7 +73,7 @@ class _Launcher(Cloner):
                 failures = [
                     (
                         check.message,
-                        *(own[check.op].source or ("", 0, "")),
+                        *(own[check.op].source or ("", 0, ""))[:3],
                     )
                     for check in step.group.nest.failures
                 ]
@@ -81,7 +81,12 @@ class _Launcher(Cloner):
                     [cloner[x] for x in step.operands],
                     [*map(dims.symbol, step.kernel.sizes)],
                 )
-                results = ops.launch(inputs, step.name, sizes, [x.type for x in outputs], failures)
+                first_line, *others = dict.fromkeys(
+                    op.source for op in own.values() if op.source
+                ) or [None]
+                with graph.changed(source=first_line and first_line._replace(others=tuple(others))):
+                    types = [x.type for x in outputs]
+                    results = ops.launch(inputs, step.name, sizes, types, failures)
             cloner.values.update(zip(outputs, results, strict=True))
         return [cloner[x] for x in first.outputs]
 

@@ -1,0 +1,95 @@
+"""Where a call's time goes: a table of kernels, and a trace that Perfetto opens."""
+
+import json
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from opweave.errors import Source
+
+
+@dataclass(frozen=True)
+class Event:
+    """One launch. Times are in nanoseconds."""
+
+    kernel: str
+    start: int
+    end: int
+    flops: int
+    bytes: int  # Of its operands and results, each counted once.
+    sources: tuple[Source, ...]
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """All the launches of one kernel in a call."""
+
+    kernel: str
+    launches: int
+    seconds: float
+    gflops: float  # Per second, as is the next.
+    gigabytes: float
+    lines: tuple[str, ...]
+
+
+def _lines(events: Sequence[Event]) -> tuple[str, ...]:
+    places = {(source.file, source.line) for event in events for source in event.sources}
+    return tuple(f"{os.path.basename(file)}:{line}" for file, line in sorted(places))
+
+
+class Profile:
+    """The result of `g.profile(*args)`. Print it, read `rows`, or call `save_trace`."""
+
+    def __init__(self, runs: Sequence[Sequence[Event]]) -> None:
+        by_kernel: dict[str, list[list[Event]]] = defaultdict(lambda: [[] for _ in runs])
+        for number, run in enumerate(runs):
+            for event in run:
+                by_kernel[event.kernel][number].append(event)
+        self._events = runs[-1]
+        rows = [self._row(kernel, events) for kernel, events in by_kernel.items()]
+        self.rows = sorted(rows, key=lambda row: -row.seconds)
+
+    @staticmethod
+    def _row(kernel: str, runs: Sequence[Sequence[Event]]) -> KernelTime:
+        nanoseconds = max(statistics.median(sum(e.end - e.start for e in run) for run in runs), 1)
+        flops, moved = sum(e.flops for e in runs[-1]), sum(e.bytes for e in runs[-1])
+        rates = flops / nanoseconds, moved / nanoseconds
+        return KernelTime(kernel, len(runs[-1]), nanoseconds * 1e-9, *rates, _lines(runs[-1]))
+
+    @property
+    def seconds(self) -> float:
+        """The time in all kernels."""
+        return sum(row.seconds for row in self.rows)
+
+    def __repr__(self) -> str:
+        width = max([len("kernel"), *(len(row.kernel) for row in self.rows)])
+        lines = [f"{'kernel':{width}} launches         ms  share  GFLOP/s    GB/s  source"]
+        lines += [
+            f"{row.kernel:{width}} {row.launches:8} {row.seconds * 1e3:10.3f} "
+            f"{row.seconds / self.seconds:6.1%} {row.gflops:8.1f} {row.gigabytes:7.1f}  "
+            + " ".join(row.lines)
+            for row in self.rows
+        ]
+        return "\n".join(
+            [*lines, f"{'total':{width}} {len(self._events):8} {self.seconds * 1e3:10.3f}"]
+        )
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the last run in the Chrome trace format."""
+        origin = min((event.start for event in self._events), default=0)
+        events = [
+            {
+                "name": event.kernel,
+                "ph": "X",
+                "pid": 1,
+                "tid": 1,
+                "ts": (event.start - origin) / 1e3,
+                "dur": (event.end - event.start) / 1e3,
+                "args": {"flops": event.flops, "bytes": event.bytes, "source": _lines([event])},
+            }
+            for event in self._events
+        ]
+        Path(path).write_text(json.dumps({"traceEvents": events}))
