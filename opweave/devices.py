@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import enum
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from opweave.errors import DeviceError
+
+
+class DeviceKind(enum.StrEnum):
+    """The values of `DeviceRef.device_type`."""
+
+    CPU = "cpu"
+    GPU = "gpu"
 
 
 @dataclass(frozen=True)
@@ -15,6 +24,8 @@ class DeviceRef:
 
     device_type: str
     id: int = 0
+
+    to_mlir: ClassVar[Callable[[DeviceRef], Any]]  # The MLIR attribute; the dialect provides it.
 
     def __post_init__(self) -> None:
         if self.device_type not in ("cpu", "gpu") or not isinstance(self.id, int) or self.id < 0:
@@ -49,9 +60,16 @@ class DeviceRef:
             )
         return DeviceRef("cpu" if match[1] == "cpu" else "gpu", int(match[2] or 0))
 
-    def to_device(self) -> str:
-        """The name that `dsl.graph(device=...)` takes."""
-        return str(self)
+    def to_device(self) -> DeviceRef:
+        """The device to run on, which is its own reference. Raises if it has no back end."""
+        return usable(self)
+
+    @staticmethod
+    def from_mlir(attr: Any) -> DeviceRef:
+        """The reference that `to_mlir` made an attribute of."""
+        if not isinstance(name := getattr(attr, "value", None), str):
+            raise DeviceError(f'a device attribute is a string such as "cpu:0", not {attr}')
+        return DeviceRef.from_device(name)
 
 
 CPU = DeviceRef.CPU()
