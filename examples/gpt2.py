@@ -149,6 +149,14 @@ class GPT2:
             logits = np.asarray(self.decode(np.array([token], np.int64), start, self.cache))
 
 
+def load_tokenizer(model: str) -> Tokenizer:
+    path = locate(model, "tokenizer.json")
+    try:
+        return Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise UsageError(f"{path} is damaged: {error}") from None
+
+
 def whole_characters(tokenizer: Tokenizer, tokens: Iterable[int]) -> Iterator[str]:
     """The text of `tokens`. A character may span several, so an unfinished one is held back."""
     pending = []
@@ -227,7 +235,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--tokens must be at least 1")
     try:
         model = GPT2.load(args.model)
-        tokenizer = Tokenizer.from_file(str(locate(args.model, "tokenizer.json")))
+        tokenizer = load_tokenizer(args.model)
         if not args.check:
             stream(model, tokenizer, args.prompt, args.tokens, started)
             return 0

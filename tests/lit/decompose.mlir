@@ -1,0 +1,74 @@
+// RUN: opt-tool %s --decompose --split-input-file | FileCheck %s
+
+// CHECK-LABEL: func.func @a_matmul_is_a_contraction
+// CHECK-SAME:  (%[[X:.+]]: tensor<2x3xf32>, %[[W:.+]]: tensor<3x4xf32>)
+// CHECK-NEXT:  %[[Y:.+]] = "ow.contract"(%[[X]], %[[W]]) {subscripts = "mk,kn->mn"}
+// CHECK-NEXT:  return %[[Y]]
+func.func @a_matmul_is_a_contraction(%x: tensor<2x3xf32>, %w: tensor<3x4xf32>) -> tensor<2x4xf32> {
+  %y = "ow.matmul"(%x, %w) : (tensor<2x3xf32>, tensor<3x4xf32>) -> tensor<2x4xf32>
+  return %y : tensor<2x4xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @softmax_subtracts_its_maximum
+// CHECK:       "ow.reduce_max"
+// CHECK:       %[[SHIFTED:.+]] = "ow.sub"
+// CHECK-NEXT:  %[[E:.+]] = "ow.exp"(%[[SHIFTED]])
+// CHECK-NEXT:  "ow.sum"(%[[E]])
+// CHECK-NOT:   "ow.softmax"
+func.func @softmax_subtracts_its_maximum(%x: tensor<2x3xf32>) -> tensor<2x3xf32> {
+  %y = "ow.softmax"(%x) {axis = array<i64: 1>} : (tensor<2x3xf32>) -> tensor<2x3xf32>
+  return %y : tensor<2x3xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @an_f16_sum_rounds_once
+// CHECK-NEXT:  %[[WIDE:.+]] = "ow.cast"({{.+}}) {dtype = "f32"}
+// CHECK-NEXT:  %[[SUM:.+]] = "ow.sum"(%[[WIDE]])
+// CHECK-NEXT:  "ow.cast"(%[[SUM]]) {dtype = "f16"}
+func.func @an_f16_sum_rounds_once(%x: tensor<2x3xf16>) -> tensor<2x1xf16> {
+  %y = "ow.sum"(%x) {axis = array<i64: 1>} : (tensor<2x3xf16>) -> tensor<2x1xf16>
+  return %y : tensor<2x1xf16>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @a_long_sum_is_split_for_the_threads
+// CHECK:       %[[PARTS:.+]] = "ow.sum"
+// CHECK-NEXT:  "ow.sum"(%[[PARTS]])
+func.func @a_long_sum_is_split_for_the_threads(%x: tensor<10000000xf32>) -> tensor<1xf32> {
+  %y = "ow.sum"(%x) {axis = array<i64: 0>} : (tensor<10000000xf32>) -> tensor<1xf32>
+  return %y : tensor<1xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @a_short_sum_is_not
+// CHECK-NEXT:  %[[Y:.+]] = "ow.sum"
+// CHECK-NEXT:  return %[[Y]]
+func.func @a_short_sum_is_not(%x: tensor<100xf32>) -> tensor<1xf32> {
+  %y = "ow.sum"(%x) {axis = array<i64: 0>} : (tensor<100xf32>) -> tensor<1xf32>
+  return %y : tensor<1xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @a_long_concat_stores_each_piece
+// CHECK-NOT:     "ow.concat"
+// CHECK-COUNT-5: "ow.update_slice"
+func.func @a_long_concat_stores_each_piece(%x: tensor<2xf32>) -> tensor<10xf32> {
+  %y = "ow.concat"(%x, %x, %x, %x, %x) {axis = 0} : (tensor<2xf32>, tensor<2xf32>, tensor<2xf32>, tensor<2xf32>, tensor<2xf32>) -> tensor<10xf32>
+  return %y : tensor<10xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @stop_gradient_leaves_nothing
+// CHECK-SAME:  (%[[X:.+]]: tensor<2xf32>)
+// CHECK-NEXT:  return %[[X]]
+func.func @stop_gradient_leaves_nothing(%x: tensor<2xf32>) -> tensor<2xf32> {
+  %y = "ow.stop_gradient"(%x) : (tensor<2xf32>) -> tensor<2xf32>
+  return %y : tensor<2xf32>
+}
