@@ -123,7 +123,8 @@ def pytorch_twin(weights: Weights, images: Data) -> Data:
         if stride > 1:
             x = conv_norm(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
         x = (conv_norm(y, f"{name}.conv2", f"{name}.bn2") + x).relu()
-    return functional.linear(x.mean((2, 3)), tensors["fc.weight"], tensors["fc.bias"]).numpy()
+    logits = functional.linear(x.mean((2, 3)), tensors["fc.weight"], tensors["fc.bias"])
+    return np.asarray(logits.numpy())
 
 
 def classify(model: str, path: Path, check: bool) -> bool:

@@ -47,7 +47,7 @@ def _roots(powers: Value, n: Any, dtype: DType) -> Value:
 
 
 def _conjugate(z: Value) -> Value:
-    return ops.where(_part(z.rank) == 0, z, -z)  # type: ignore[no-any-return]
+    return ops.where(_part(z.rank) == 0, z, -z)
 
 
 def _times(z: Value, w: Value) -> Value:
