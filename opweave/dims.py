@@ -256,6 +256,8 @@ def from_tree(tree: Any) -> Size:
     if tree.data in ("number", "name"):
         text = str(tree.children[0])
         return int(text) if tree.data == "number" else symbol(text)
+    if tree.data == "negative":
+        return -int(tree.children[0])
     combine: dict[str, Callable[..., Size]] = {
         "add": operator.add,
         "subtract": operator.sub,

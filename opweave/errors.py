@@ -7,8 +7,13 @@ import sys
 from types import FrameType
 from typing import NamedTuple
 
+import optree
+
 # Frames of ours, and of the libraries that call back into us.
-_NOT_THE_USERS = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_NOT_THE_USERS = (
+    *(os.path.dirname(path) + os.sep for path in (__file__, optree.__file__)),
+    contextlib.__file__,
+)
 
 
 class Source(NamedTuple):

@@ -18,6 +18,7 @@ type: NAME "[" (dim ("," dim)* ","?)? "]"
 ?factor: /[0-9]+/ -> number
     | NAME -> name
     | "max(" dim "," dim ")" -> maximum
+    | "(-" /[0-9]+/ ")" -> negative
     | "(" dim ")"
 NAME: /(?!max\()[^\W\d]\w*/
 %ignore /\s+/

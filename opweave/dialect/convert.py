@@ -16,7 +16,7 @@ from opweave.dialect.types import BufferType, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Dim
 from opweave.dtypes import DType
-from opweave.errors import ArgumentError, IRError, Source
+from opweave.errors import ArgumentError, DTypeError, IRError, Source
 
 
 def encode(value: Any) -> Any:
@@ -111,8 +111,8 @@ def to_source(location: Any) -> Source | None:
     return None
 
 
-def write_function(module: Any, function: Function) -> None:
-    """Appends `function` to an MLIR module."""
+def write_function(module: Any, function: Function) -> Any:
+    """Appends `function` to an MLIR module, and returns its op."""
     attributes = {}
     if function.weights:
         described = [{}] * len(function.inputs) + [*map(_describe, function.weights)]
@@ -122,6 +122,7 @@ def write_function(module: Any, function: Function) -> None:
         module, function.name, _types(body.args), _types(body.outputs), **attributes
     )
     _write_block(body, entry, {}, "func.return")
+    return entry.owner
 
 
 def _describe(weight: WeightSource) -> dict[str, Any]:
@@ -184,7 +185,10 @@ def read_function(op: Any) -> Function:
     """The view of a verified `func.func`."""
     if op.operation.name != "func.func" or len(op.regions[0].blocks) != 1:
         raise ForeignOpError("expected a function of one block", source=to_source(op.location))
-    body = _read_block(op.regions[0].blocks[0], {})
+    try:
+        body = _read_block(op.regions[0].blocks[0], {})
+    except DTypeError as error:  # Only arguments get this far with a type that is not ours.
+        raise ForeignOpError(error.message, source=to_source(op.location)) from None
     described = op.attributes["arg_attrs"] if "arg_attrs" in op.attributes else []
     weights: dict[Value, WeightSource] = {}
     for argument, found in zip(body.args, described, strict=False):

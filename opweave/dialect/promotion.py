@@ -68,6 +68,12 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
     raise ArgumentError(f"expected a tensor, an array or a number, got {x!r}")
 
 
+def as_argument(x: Any) -> Value:
+    """`x` as a subgraph sees it: a Python number is traced, and stays weak."""
+    is_number = isinstance(x, bool | int | float) and not isinstance(x, np.generic)
+    return weaken(ops.constant(x, _natural_dtype(x))) if is_number else as_value(x)
+
+
 def _check_kind(x: Any, dtype: DType) -> None:
     natural = _natural_dtype(x)
     if natural.is_float() and not dtype.is_float():

@@ -7,6 +7,7 @@ from typing import Any
 
 from opweave.dialect import convert, mlir, registration
 from opweave.dialect.graph import Function
+from opweave.dialect.ops.kernels import custom_bodies
 from opweave.runtime import cache, serialization
 from opweave.runtime.machine import Library, Machine
 from opweave.runtime.plan import Program
@@ -44,7 +45,9 @@ def compile_function(function: Function, machine: Machine, timed: bool = False) 
 
     # With locations, because run-time errors name the user's lines.
     text = mlir.to_text(convert.write_module([function]), locations=True)
-    return serialization.loads(cache.cached(f"{timed}{text}", machine, build))
+    return serialization.loads(
+        cache.cached(f"{timed}{text}{custom_bodies(function.body)}", machine, build)
+    )
 
 
 def support_library() -> Library:

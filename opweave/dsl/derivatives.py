@@ -1,18 +1,22 @@
 """`grad`, `vjp`, `jvp` and the Jacobians, with JAX's signatures."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import optree
 
+from opweave import dims
 from opweave.dialect import graph, ops, promotion
 from opweave.dialect.definition import named
 from opweave.dialect.graph import scope
 from opweave.dialect.value import Value
+from opweave.dims import Size
 from opweave.dsl import graphs
 from opweave.dsl.mapping import vmap
 from opweave.dsl.staging import Staged, anywhere, differentiating, flatten, name_of
+from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DerivativeError, DTypeError, ShapeError
 from opweave.passes.autodiff.forward import push
 from opweave.passes.autodiff.reverse import linearize
@@ -47,18 +51,23 @@ def _stage(
         return args, tree, Staged.of(paired, [x.type for x in args])
 
 
+def _leaves_for(tree: optree.PyTreeSpec, given: Any, what: str) -> list[Any]:
+    """What `given` has in place of each leaf of `tree`. None stands for zeros."""
+    if isinstance(given, list | tuple) and tree.type in (list, tuple):
+        given = tree.type(given)
+    with contextlib.suppress(ValueError):
+        leaves: list[Any] = tree.flatten_up_to(given)
+        if not any(isinstance(leaf, tuple | list | dict) for leaf in leaves):
+            return leaves
+    found = optree.tree_structure(given)
+    raise ArgumentError(f"the {what}s must be nested as {tree}, not {found}")
+
+
 def _seeds(
     given: Any, tree: optree.PyTreeSpec, like: Sequence[Value], what: str
 ) -> list[Value | None]:
     """The tangents or cotangents for `like`, checked. Those of integers are ignored."""
-    if isinstance(given, list | tuple) and tree.type in (list, tuple):
-        given = tree.type(given)
-    try:
-        leaves = tree.flatten_up_to(given)
-    except ValueError:
-        raise ArgumentError(
-            f"the {what}s must be nested as {tree}, not {optree.tree_structure(given)}"
-        ) from None
+    leaves = _leaves_for(tree, given, what)
     seeds: list[Value | None] = []
     for leaf, x in zip(leaves, like, strict=False):
         seed = (
@@ -72,10 +81,16 @@ def _seeds(
 
 
 def _vjp(
-    fun: Function, primals: Sequence[Any], has_aux: bool, labels: Sequence[int] = ()
+    fun: Function,
+    primals: Sequence[Any],
+    has_aux: bool,
+    labels: Sequence[int] = (),
+    is_repeat: bool = False,
 ) -> tuple[Any, Function, Any]:
     args, tree, staged = _stage(fun, primals, has_aux, labels)
-    outputs, pull = linearize(staged.pure.block, staged.pure.operands(args), range(len(args)))
+    outputs, pull = linearize(
+        staged.pure.block, staged.pure.operands(args), range(len(args)), is_repeat
+    )
     output, aux = staged.tree.unflatten(staged.pure.finish(args, outputs))
 
     def pullback(cotangent: Any) -> Any:
@@ -96,20 +111,34 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     if scope.blocks:
         return _vjp(fun, primals, has_aux)[: 2 + has_aux]
 
-    def snapshot(x: Any) -> Any:
-        return x if is_python_scalar(x) else np.array(to_numpy(x))
-
-    def restored(kept: Any, original: Any) -> Any:
-        return Buffer(kept) if isinstance(original, Buffer) else kept
-
-    kept = optree.tree_map(snapshot, primals)
-    output, aux = graphs.graph(lambda args: _vjp(fun, args, has_aux)[::2])(primals)
-    backward = graphs.graph(lambda args, cotangent: _vjp(fun, args, has_aux)[1](cotangent))
+    def backward(args: Any, cotangents: Sequence[Value]) -> Any:
+        result, pull, _ = _vjp(fun, args, has_aux, is_repeat=True)
+        seeds = iter(cotangents)
+        return pull(optree.tree_map(lambda y: next(seeds) if y.dtype.is_float() else None, result))
 
     def pullback(cotangent: Any) -> Any:
-        return backward(optree.tree_map(restored, kept, primals), cotangent)
+        given = _leaves_for(tree, cotangent, "cotangent")
+        return compiled(
+            optree.tree_map(_copy, kept), [_or_zeros(given[i], leaves[i]) for i in floats]
+        )
 
+    kept = optree.tree_map(_copy, primals)
+    output, aux = graphs.graph(lambda args: _vjp(fun, args, has_aux)[::2])(primals)
+    leaves, tree = optree.tree_flatten(output)
+    floats = [i for i, y in enumerate(leaves) if DType.from_numpy(y.dtype).is_float()]
+    # Compiled now, while whatever `fun` closes over still has the values that it had above.
+    compiled = graphs.graph(backward).compile(kept, [leaves[i] for i in floats])
     return (output, pullback, aux)[: 2 + has_aux]
+
+
+def _copy(x: Any) -> Any:
+    return (
+        x if is_python_scalar(x) else Buffer(x) if isinstance(x, Buffer) else np.array(to_numpy(x))
+    )
+
+
+def _or_zeros(cotangent: Any, output: Any) -> Any:
+    return np.zeros_like(output) if cotangent is None else cotangent
 
 
 def jvp(
@@ -194,13 +223,28 @@ def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False)
     return anywhere(gradient, fun)
 
 
-def _over_basis(linear: Function, leaves: Sequence[Value], chosen: int) -> Any:
-    """`linear` of each unit vector of one leaf. Each result has that leaf's shape in front."""
-    x, count = leaves[chosen], leaves[chosen].type.size
-    basis = ops.cast(ops.iota([count, count], 0) == ops.iota([count, count], 1), x.dtype)
-    rows = vmap(lambda unit: linear([unit if i == chosen else None for i in range(len(leaves))]))
-    stacked = rows(ops.reshape(basis, [count, *x.shape]))
-    return optree.tree_map(lambda y: ops.reshape(y, [*x.shape, *y.shape[1:]]), stacked)
+def _over_basis(linear: Function, leaves: Sequence[Value]) -> tuple[list[Any], Any]:
+    """Maps `linear`, which gives a result and something shared, over the unit vectors of `leaves`.
+
+    Returns for each leaf the results with its shape in front, and the shared part.
+    """
+    sizes = [x.type.size for x in leaves]
+    count, parts = dims.total(sizes), list(zip(leaves, ops.offsets_of(sizes), sizes, strict=False))
+    basis = [
+        ops.reshape(
+            ops.cast(ops.iota([count, n], 0) == ops.iota([count, n], 1) + at, x.dtype),
+            [count, *x.shape],
+        )
+        for x, at, n in parts
+    ]
+    stacked, shared = vmap(linear, out_axes=(0, None), axis_size=count)(basis)
+
+    def block(x: Value, at: Size, n: Size) -> Any:
+        return optree.tree_map(
+            lambda y: ops.reshape(ops.narrow(y, 0, at, n), [*x.shape, *y.shape[1:]]), stacked
+        )
+
+    return [block(*part) for part in parts], shared
 
 
 def jacrev(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
@@ -214,10 +258,7 @@ def jacrev(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = Fals
             raise DerivativeError(
                 f"a Jacobian needs float results, but {name_of(fun)} returns {integer[0]}"
             )
-        blocks = (
-            _over_basis(lambda units: pullback(tree.unflatten(units)), leaves, i)
-            for i in range(len(leaves))
-        )
+        blocks, _ = _over_basis(lambda units: (pullback(tree.unflatten(units)), None), leaves)
         found = tree.unflatten([_per_argnums(argnums, block) for block in blocks])
         return (found, aux) if has_aux else found
 
@@ -231,20 +272,20 @@ def jacfwd(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = Fals
         chosen, primals, _ = _partial(fun, argnums, args, kwargs)
         leaves, tree = flatten(tuple(primals))
 
-        def column(units: Sequence[Value | None]) -> Any:
-            return jvp(chosen, tree.unflatten(leaves), tree.unflatten(units), has_aux)[1]
+        def column(units: Sequence[Value]) -> Any:
+            output, *rest = jvp(chosen, tree.unflatten(leaves), tree.unflatten(units), has_aux)
+            return rest[0], (output, rest[1:])
 
-        def joined(*blocks: Value) -> Any:
+        def joined(_: Value, *blocks: Value) -> Any:
             moved = [
                 ops.permute(block, [*range(x.rank, block.rank), *range(x.rank)])
                 for block, x in zip(blocks, leaves, strict=True)
             ]
             return _per_argnums(argnums, tree.unflatten(moved))
 
-        found = optree.tree_map(
-            joined, *(_over_basis(column, leaves, i) for i in range(len(leaves)))
-        )
-        return (found, chosen(*primals)[1]) if has_aux else found
+        blocks, (output, aux) = _over_basis(column, leaves)
+        found = optree.tree_map(joined, output, *blocks)
+        return (found, *aux) if has_aux else found
 
     return anywhere(jacobian, fun)
 

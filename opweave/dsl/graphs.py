@@ -204,7 +204,8 @@ class GraphFunction:
         leaves, form = self._parameters.split(tuple(args), kwargs)
         declared, labels = self._parameters.declared(form), self._parameters.labels(form)
         values = [
-            promotion.as_value(x, t and t.dtype) for x, t in zip(leaves, declared, strict=True)
+            promotion.as_value(x, t.dtype) if t else promotion.as_argument(x)
+            for x, t in zip(leaves, declared, strict=True)
         ]
         sizes: dict[str, Size] = {}
         for label, type_, value in zip(labels, declared, values, strict=True):

@@ -11,9 +11,9 @@ import optree
 from opweave.dialect import graph, ops, promotion
 from opweave.dialect.graph import scope
 from opweave.dialect.value import Value
-from opweave.dsl import graphs
 from opweave.dsl.staging import anywhere, depth, flatten, name_of, trace_block
 from opweave.errors import ArgumentError, DerivativeError
+from opweave.runtime.executable import is_python_scalar
 
 
 def checkpoint(
@@ -46,7 +46,7 @@ class CustomVJP:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._name, self._nondiff = fun, name_of(fun), sorted(nondiff_argnums)
         self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
-        self._compiled = graphs.graph(functools.wraps(fun)(lambda *a, **k: fun(*a, **k)))
+        self._compiled = anywhere(lambda *args, **kwargs: fun(*args, **kwargs), fun)
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """`fwd(*args)` gives `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives
@@ -66,18 +66,31 @@ class CustomVJP:
             return self._fun(*args, **kwargs)
         bound = inspect.signature(self._fun).bind(*args, **kwargs)
         bound.apply_defaults()
-        return self._emit(bound.args, *self._rules)
+        fwd, bwd = self._rules
+        fun, fwd = (functools.partial(f, **bound.kwargs) for f in (self._fun, fwd))
+        return self._emit(bound.args, fun, fwd, bwd)
 
-    def _emit(self, args: Sequence[Any], fwd: Callable[..., Any], bwd: Callable[..., Any]) -> Any:
+    def _emit(
+        self,
+        args: Sequence[Any],
+        fun: Callable[..., Any],
+        fwd: Callable[..., Any],
+        bwd: Callable[..., Any],
+    ) -> Any:
         fixed = [args[i] for i in self._nondiff]
-        values, tree = flatten(tuple(x for i, x in enumerate(args) if i not in self._nondiff))
-        types = [x.tensor.type for x in values]
+        every, tree = optree.tree_flatten(
+            tuple(x for i, x in enumerate(args) if i not in self._nondiff)
+        )
+        # Python numbers stay as they are, and so keep taking the dtype of what they meet.
+        values = {i: promotion.as_value(x) for i, x in enumerate(every) if not is_python_scalar(x)}
+        types = [x.tensor.type for x in values.values()]
 
         def on_leaves(function: Callable[..., Any], leaves: Sequence[Value]) -> Any:
-            rest = iter(tree.unflatten(leaves))
+            replaced = dict(zip(values, leaves, strict=True))
+            rest = iter(tree.unflatten([replaced.get(i, x) for i, x in enumerate(every)]))
             return function(*(x if i in self._nondiff else next(rest) for i, x in enumerate(args)))
 
-        body, results = trace_block(lambda *leaves: on_leaves(self._fun, leaves), types)
+        body, results = trace_block(lambda *leaves: on_leaves(fun, leaves), types)
         kept: list[Any] = []
 
         def forward(*leaves: Value) -> list[Value]:
@@ -85,6 +98,10 @@ class CustomVJP:
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise ArgumentError(
                     f"the forward rule of {self._name} must return (output, residuals)"
+                )
+            if (found := optree.tree_structure(pair[0])).paths() != results.paths():
+                raise ArgumentError(
+                    f"the forward rule of {self._name} gives {found}, not {results}"
                 )
             kept.extend(optree.tree_flatten(pair[1]))
             return [*flatten(pair[0])[0], *(x for x in kept[0] if isinstance(x, Value))]
@@ -106,10 +123,12 @@ class CustomVJP:
             second = graph.build([*first.types[len(body.outputs) :], *floats], backward)
         finally:
             _nesting.rules -= 1
-        return results.unflatten(ops.custom_vjp(values, body, first, second, self._name))
+        return results.unflatten(
+            ops.custom_vjp([*values.values()], body, first, second, self._name)
+        )
 
     def _cotangents(
-        self, returned: Any, tree: optree.PyTreeSpec, values: Sequence[Value]
+        self, returned: Any, tree: optree.PyTreeSpec, values: dict[int, Value]
     ) -> list[Value]:
         if not isinstance(returned, tuple | list) or len(returned) != tree.num_children:
             raise ArgumentError(
@@ -121,8 +140,8 @@ class CustomVJP:
                 [None] * structure.num_leaves if part is None else structure.flatten_up_to(part)
             )
         return [
-            ops.zeros_like(x) if leaf is None else promotion.as_value(leaf, x.dtype)
-            for leaf, x in zip(leaves, values, strict=True)
+            ops.zeros_like(x) if leaves[i] is None else promotion.as_value(leaves[i], x.dtype)
+            for i, x in values.items()
             if x.dtype.is_float()
         ]
 

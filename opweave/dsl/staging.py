@@ -72,15 +72,34 @@ class Staged:
         return Staged(prepare(block), tree)
 
 
+def _is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, float) or hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")
+
+
 def anywhere(traced: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """A transformed function. Inside a graph it is traced in place, and outside it is a graph."""
+    """A transformed function. Inside a graph it is traced in place, and outside it is a graph.
+
+    There, as in JAX, an argument that is no array and no float stays a Python value.
+    """
     functools.update_wrapper(traced, original, updated=())
     traced.__name__ = name_of(original)
     compiled = graphs.graph(traced)
 
+    def with_statics(tensors: dict[int, Any], tree: Any, statics: tuple[Any, ...]) -> Any:
+        leaves = tensors | {position: leaf for position, _, leaf in statics}
+        args, kwargs = tree.unflatten([leaves[i] for i in range(len(leaves))])
+        return traced(*args, **kwargs)
+
+    specialized = graphs.graph(with_statics, static_argnames=("tree", "statics"))
+
     @functools.wraps(traced)
     def run(*args: Any, **kwargs: Any) -> Any:
-        return (traced if scope.blocks else compiled)(*args, **kwargs)
+        if scope.blocks:
+            return traced(*args, **kwargs)
+        leaves, tree = optree.tree_flatten((args, kwargs))
+        tensors = {i: leaf for i, leaf in enumerate(leaves) if _is_tensor(leaf)}
+        statics = tuple((i, type(leaf), leaf) for i, leaf in enumerate(leaves) if i not in tensors)
+        return specialized(tensors, tree, statics) if statics else compiled(*args, **kwargs)
 
     for method in ("mlir", "compile", "cache_info", "profile"):
         setattr(run, method, getattr(compiled, method))

@@ -9,7 +9,7 @@ from opweave.lowering.elementary import EXPANSIONS
 from opweave.lowering.linalg.reader import is_kernel, read_kernel
 from opweave.lowering.linalg.writer import write_kernel
 from opweave.passes.kernel import Kernel
-from opweave.passes.registry import register_pass
+from opweave.passes.registry import module_like, register_pass
 
 
 def _expand(node: Scalar) -> Scalar:
@@ -24,7 +24,7 @@ def expand_math(kernel: Kernel) -> Kernel:
 @register_pass("expand-math")
 def _(module: Any) -> Any:
     """Replace exp, log and the other elementary functions in each kernel by arithmetic."""
-    result = ir.Module.create()
+    result = module_like(module)
     for op in module.body.operations:
         if is_kernel(op):
             write_kernel(result, op.attributes["sym_name"].value, expand_math(read_kernel(op)))

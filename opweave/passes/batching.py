@@ -16,6 +16,7 @@ from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.errors import DerivativeError
 from opweave.passes.dependence import depends
+from opweave.passes.liveness import prune
 from opweave.passes.roots import CHECKED, REDUCTIONS, can_inline
 
 
@@ -185,6 +186,24 @@ def _block_of(op: Op) -> Block:
     return block
 
 
+def _shared_outputs(
+    block: Block, args: Sequence[Value], batched: Sequence[bool]
+) -> dict[Value, Value]:
+    """Computes, once, the outputs that no batched argument reaches."""
+    reached = {x for x, is_batched in zip(block.args, batched, strict=True) if is_batched}
+    part, local = Block(), set[str]()
+    for op in block.ops:
+        sized = any(inner.symbols() & local for inner in _block_of(op).walk())
+        if sized or any(x in reached for x in op.inputs) or op.effects - {"require"}:
+            reached.update(op.results)
+            local |= op.binds
+        elif op.results:
+            part.ops.append(op)
+    part.args, part.outputs = block.args, [x for x in block.outputs if x not in reached]
+    pruned = prune(Cloner().region(part))
+    return dict(zip(part.outputs, Cloner().inline(pruned, args), strict=True))
+
+
 def batch(
     block: Block, size: Size, args: Sequence[Value], batched: Sequence[bool]
 ) -> list[tuple[Value, bool]]:
@@ -198,5 +217,7 @@ def batch(
     try:
         outputs = Cloner().inline(graph.build([], together))
     except _LanesDifferError:
-        return [(x, True) for x in batcher.lane_by_lane(block)]
+        shared = _shared_outputs(block, args, batched)
+        stacked = zip(block.outputs, batcher.lane_by_lane(block), strict=True)
+        return [(shared[old], False) if old in shared else (new, True) for old, new in stacked]
     return [(new, old in batcher.batched) for new, old in zip(outputs, block.outputs, strict=True)]

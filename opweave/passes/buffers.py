@@ -8,7 +8,7 @@ from opweave.dialect.cloning import Cloner, expansion_of
 from opweave.dialect.definition import Composite
 from opweave.dialect.graph import Block, Op
 from opweave.dialect.value import Value
-from opweave.errors import DerivativeError
+from opweave.errors import ArgumentError, DerivativeError
 
 
 def _written(block: Block) -> set[Value]:
@@ -102,7 +102,10 @@ class Pure:
     written: list[int]
 
     def operands(self, args: Sequence[Value]) -> list[Value]:
-        return [ops.buffer_load(x) if x.is_buffer else x for x in (*args, *self.captured)]
+        given = [*args, *self.captured]
+        if any(sum(x is given[position] for x in given) > 1 for position in self.written):
+            raise ArgumentError("a transformed function stores to a buffer that it gets twice")
+        return [ops.buffer_load(x) if x.is_buffer else x for x in given]
 
     def finish(self, args: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
         """Stores to the buffers, and returns the original's outputs."""

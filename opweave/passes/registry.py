@@ -51,9 +51,23 @@ def register_pass(name: str) -> Callable[[Run], Run]:
     return register
 
 
+def _carry_over(old: Any, new: Any) -> None:
+    """Copies the attributes that a pass does not write itself, such as visibility and users' tags."""
+    for name in old.attributes:
+        if name not in new.attributes and name not in ("arg_attrs", "res_attrs"):
+            new.attributes[name] = old.attributes[name]
+
+
+def module_like(module: Any) -> Any:
+    """An empty module with the name and the attributes of `module`."""
+    result = ir.Module.create(module.operation.location)
+    _carry_over(module.operation, result.operation)
+    return result
+
+
 def rewrite_functions(module: Any, rewrite: Callable[[Function], Sequence[Function]]) -> Any:
     """A new module with each `ow` function replaced. Everything else is carried over."""
-    result = ir.Module.create()
+    result = module_like(module)
     written = set()
     for op in module.body.operations:
         try:
@@ -65,7 +79,10 @@ def rewrite_functions(module: Any, rewrite: Callable[[Function], Sequence[Functi
         for made in rewrite(function):
             if made.name not in written:  # Helpers are named by their contents, so may repeat.
                 written.add(made.name)
-                convert.write_function(result, made)
+                with op.location:
+                    new = convert.write_function(result, made)
+                if made.name == function.name:
+                    _carry_over(op, new)
     return result
 
 

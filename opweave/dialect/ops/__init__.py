@@ -36,3 +36,4 @@ from opweave.dialect.ops.kernel_body import *
 from opweave.dialect.ops.kernels import *
 from opweave.dialect.ops.losses import *
 from opweave.dialect.ops.randomness import *
+from opweave.dialect.ops.scanning import *

@@ -3,20 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import optree
-
 from opweave.dialect import graph, ops, promotion
-from opweave.dialect.cloning import Cloner
 from opweave.dialect.definition import named, primitive
 from opweave.dialect.graph import Block
 from opweave.dialect.parameters import DimParameter
 from opweave.dialect.types import TensorType, Type
 from opweave.dialect.value import Value
-from opweave.dims import Size, as_size
+from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
-__all__ = ["cond", "cond_op", "repeat", "scan", "while_loop", "while_op"]
+__all__ = ["cond", "cond_op", "repeat", "while_loop", "while_op"]
 
 
 def _check_predicate(value: Value) -> None:
@@ -24,7 +21,7 @@ def _check_predicate(value: Value) -> None:
     promotion.check_dtype(value, [DType.bool], "the predicate")
 
 
-def _check_types(what: str, found: Sequence[Type], expected: Sequence[Type]) -> None:
+def check_types(what: str, found: Sequence[Type], expected: Sequence[Type]) -> None:
     if list(found) != list(expected):
         same_shapes = [t.shape for t in found] == [t.shape for t in expected]
         raise (DTypeError if same_shapes else ShapeError)(
@@ -36,8 +33,8 @@ def _check_types(what: str, found: Sequence[Type], expected: Sequence[Type]) -> 
 def cond_op(pred: Value, then: Block, otherwise: Block) -> list[Type]:
     """Runs one of two regions."""
     _check_predicate(pred)
-    _check_types("a branch takes", [x.type for x in (*then.args, *otherwise.args)], [])
-    _check_types("the else branch gives", otherwise.types, [x.tensor.type for x in then.outputs])
+    check_types("a branch takes", [x.type for x in (*then.args, *otherwise.args)], [])
+    check_types("the else branch gives", otherwise.types, [x.tensor.type for x in then.outputs])
     return then.types
 
 
@@ -51,11 +48,11 @@ def while_op(
     """Runs `body` while `predicate` holds. `trips` says how often, if that is known."""
     types = [x.type for x in initial_values]
     for region in (predicate, body):
-        _check_types("a region takes", [x.type for x in region.args], types)
+        check_types("a region takes", [x.type for x in region.args], types)
     if len(predicate.outputs) != 1:
         raise ArgumentError(f"the predicate must give one boolean, not {predicate.types}")
     _check_predicate(predicate.outputs[0])
-    _check_types("the body gives", body.types, types)
+    check_types("the body gives", body.types, types)
     return types
 
 
@@ -63,7 +60,7 @@ def _listed(values: Any) -> list[Any]:
     return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
 
 
-def _as_types(values: Any, types: Sequence[Type] | None) -> list[Value]:
+def as_types(values: Any, types: Sequence[Type] | None) -> list[Value]:
     """What a region's function returned. Python scalars take the dtypes that are expected."""
     listed = _listed(values)
     if types is None or len(listed) != len(types):
@@ -98,10 +95,10 @@ def cond(
         if out_types is not None and not all(isinstance(t, TensorType) for t in _listed(out_types)):
             raise ArgumentError(f"out_types must be a list of TensorType, not {out_types!r}")
     types = None if out_types is None else _listed(out_types)
-    then = graph.build([], lambda: _as_types(then_fn(), types))
-    otherwise = graph.build([], lambda: _as_types(else_fn(), then.types))
+    then = graph.build([], lambda: as_types(then_fn(), types))
+    otherwise = graph.build([], lambda: as_types(else_fn(), then.types))
     with named("cond"):
-        _check_types("the then branch gives", then.types, then.types if types is None else types)
+        check_types("the then branch gives", then.types, then.types if types is None else types)
     return cond_op(pred, then, otherwise)  # type: ignore[no-any-return]
 
 
@@ -123,7 +120,7 @@ def while_loop(
 
     def step(*state: Value) -> list[Value]:
         results = _listed(body(*merged(state)))
-        return _as_types([x for x in results if not getattr(x, "is_buffer", False)], types)
+        return as_types([x for x in results if not getattr(x, "is_buffer", False)], types)
 
     test = graph.build(types, lambda *state: [_predicate(predicate(*merged(state)))])
     return merged(while_op([values[i] for i in carried], test, graph.build(types, step)))
@@ -136,57 +133,7 @@ def repeat(
     types = [TensorType(DType.int64, [], graph.scope.device), *(x.type for x in state)]
     test = graph.build(types, lambda i, *_: [i < ops.size(trips)])
     body = graph.build(
-        types, lambda i, *rest: _as_types([*step(i, *rest), i + 1], types[1:] + types[:1])
+        types, lambda i, *rest: as_types([*step(i, *rest), i + 1], types[1:] + types[:1])
     )
     body.outputs.insert(0, body.outputs.pop())
     return while_op([ops.size(0), *state], test, body, trips)[1:]  # type: ignore[no-any-return]
-
-
-def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
-    length: Any = None,
-    reverse: bool = False,
-) -> tuple[Any, Any]:
-    """Runs `carry, y = f(carry, x)` over the first axis of `xs`, as a real loop.
-
-    Returns the last carry and the stacked `y`s. All may be nested containers, as in JAX.
-    """
-
-    with named("scan"):
-        carries, carry_tree = optree.tree_flatten(optree.tree_map(promotion.as_value, init))
-        inputs, input_tree = optree.tree_flatten(optree.tree_map(promotion.as_value, xs))
-        lengths = {x.shape[0] if x.rank else None for x in inputs}
-        lengths |= set() if length is None else {as_size(length)}
-        if len(lengths) != 1 or (trips := lengths.pop()) is None:
-            raise ShapeError("xs and length must agree on one length, that of the first axis")
-    carry_types, count = [x.type for x in carries], len(carries)
-    output_trees = []
-
-    def traced(*args: Value) -> list[Value]:
-        result = f(carry_tree.unflatten(args[:count]), input_tree.unflatten(args[count:]))
-        with named("scan"):
-            if not isinstance(result, tuple | list) or len(result) != 2:
-                raise ArgumentError("the function must return a pair, (carry, y)")
-            after, tree = optree.tree_flatten(result[0])
-            if tree.num_leaves != count:
-                raise ArgumentError(f"the carry changes from {carry_tree} to {tree}")
-            _check_types(
-                "the carry becomes", [x.type for x in _as_types(after, carry_types)], carry_types
-            )
-        ys, y_tree = optree.tree_flatten(result[1])
-        output_trees.append(y_tree)
-        return [*_as_types(after, carry_types), *map(promotion.as_value, ys)]
-
-    body = graph.build([*carry_types, *(x.type.with_shape(x.shape[1:]) for x in inputs)], traced)
-
-    def step(i: Value, *state: Value) -> list[Value]:
-        at = ops.size(trips - 1) - i if reverse else i
-        results = Cloner().inline(body, [*state[:count], *(x[at] for x in inputs)])
-        rows = zip(state[count:], results[count:], strict=True)
-        return [*results[:count], *(ops.with_row(stacked, at, y) for stacked, y in rows)]
-
-    stacks = [ops.empty(y.tensor_type.with_shape([trips, *y.shape])) for y in body.outputs[count:]]
-    final = repeat(trips, [*carries, *stacks], step)
-    return carry_tree.unflatten(final[:count]), output_trees[0].unflatten(final[count:])

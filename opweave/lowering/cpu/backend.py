@@ -15,7 +15,7 @@ from opweave.lowering.cpu.transpose import emit_transpose
 from opweave.lowering.linalg.reader import is_kernel, read_kernel
 from opweave.lowering.planner import plan_function
 from opweave.passes.kernel import Kernel
-from opweave.passes.registry import register_pass
+from opweave.passes.registry import module_like, register_pass
 from opweave.runtime.abi import kernel_symbol
 from opweave.runtime.machine import Machine
 from opweave.runtime.plan import Plan, Program
@@ -43,7 +43,7 @@ def _read(module: Any) -> tuple[dict[str, Kernel], list[Plan], list[Any]]:
 def to_vector(module: Any) -> Any:
     """Plan memory, and emit the kernels and the host program as scf and vector code for a CPU."""
     kernels, plans, others = _read(module)
-    result = ir.Module.create()
+    result = module_like(module)
     for op in others:
         op.operation.clone(ip=ir.InsertionPoint(result.body))
     launchings = {
