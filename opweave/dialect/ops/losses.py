@@ -1,0 +1,91 @@
+"""Losses."""
+
+from typing import Literal
+
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite
+from opweave.dialect.graph import Op
+from opweave.dialect.value import Value
+from opweave.dtypes import FLOATS, INTEGERS, DType
+from opweave.errors import ArgumentError, ShapeError
+
+__all__ = ["cross_entropy"]
+
+
+def _column(per_row: Value) -> Value:
+    return ops.reshape(per_row, [*per_row.shape, 1])
+
+
+def _total(x: Value) -> Value:
+    return ops.reshape(ops.sum(x, None), [])
+
+
+def _rows(logits: Value, target: Value, ignore_index: int) -> tuple[Value, Value]:
+    """Which logits are targets, and a column that says which rows count.
+
+    Comparing with an iota, unlike a gather, leaves no scatter in any derivative.
+    """
+    classes = _column(ops.as_positions(target))
+    return classes == ops.iota(logits.shape, -1), classes != ignore_index
+
+
+def _count(counted: Value, dtype: DType) -> Value:
+    return ops.convert(_total(ops.cast(counted, DType.int64)), dtype)
+
+
+@composite(effect="check")
+def cross_entropy(
+    input: Value,
+    target: Value,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+) -> Value:
+    """The negative log-likelihood of the integer classes `target` under `softmax(input)`.
+
+    Classes lie on the last axis, and `target` has the other axes. Targets that equal `ignore_index`
+    add nothing and are not counted in the mean; any other outside the classes raises `IndexError`.
+    `label_smoothing` moves that share of each target to all classes evenly. "mean" and "sum" give
+    rank 0.
+    """
+    promotion.check_dtype(input, FLOATS, "the logits")
+    promotion.check_dtype(target, INTEGERS, "the target")
+    if not input.rank or target.shape != input.shape[:-1]:
+        raise ShapeError(
+            f"the target {target.type} does not fit the logits {input.type}",
+            "Classes lie on the last axis of the logits, and the target has their other axes.",
+        )
+    if not 0 <= label_smoothing <= 1:
+        raise ArgumentError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    classes = ops.as_positions(target)
+    valid = ((classes >= 0) & (classes < input.shape[-1])) | (classes == ignore_index)
+    message = f"cross_entropy: a target is out of range for {input.shape[-1]} classes"
+    ops.check(ops.reshape(ops.reduce_min(valid, None), []), message, "bounds")
+
+    is_target, counted = _rows(input, target, ignore_index)
+    surprise = -ops.logsoftmax(ops.widen(input))
+    losses = ops.sum(ops.where(is_target, surprise, 0))
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses + label_smoothing * ops.mean(surprise)
+    losses = ops.reshape(ops.where(counted, losses, 0), target.shape)
+    if reduction != "none":
+        losses = _total(losses)
+    if reduction == "mean":
+        losses = losses / _count(counted, losses.dtype)
+    return ops.convert(losses, input.dtype)
+
+
+@cross_entropy.vjp
+def _(op: Op, g: Value) -> list[Value | None]:
+    (logits, target), scale = op.operands, ops.widen(g)
+    is_target, counted = _rows(logits, target, op.ignore_index)
+    if op.reduction == "mean":
+        scale = scale / ops.maximum(_count(counted, scale.dtype), 1)
+    wanted = ops.cast(is_target, scale.dtype)
+    if smoothing := op.label_smoothing:
+        classes = ops.cast(ops.size(logits.shape[-1]), scale.dtype)
+        wanted = (1 - smoothing) * wanted + smoothing / classes
+    slope = (ops.softmax(ops.widen(logits)) - wanted) * _column(scale)
+    # Compared for each logit, since a column of booleans would be a kernel of its own.
+    ignored = promotion.conform(_column(ops.as_positions(target)), logits.shape) == op.ignore_index
+    return [ops.convert(ops.where(ignored, 0, slope), logits.dtype), None]
