@@ -188,14 +188,14 @@ def stream(model: GPT2, tokenizer: Tokenizer, prompt: str, count: int, started: 
     print(report, file=sys.stderr)
 
 
-def compare(model: GPT2, reference: Any, prompt: Sequence[int], count: int) -> tuple[float, bool]:
-    """The largest error in any step's logits, and whether `reference` picks the same tokens."""
+def compare(model: GPT2, reference: Any, prompt: Sequence[int], count: int) -> tuple[Data, bool]:
+    """The largest error in each step's logits, and whether `reference` picks the same tokens."""
     import torch
 
     tokens, logits = zip(*model.generate(prompt, count), strict=True)
     with torch.no_grad():  # If each pick matches given our earlier ones, so does its own text.
         wanted = reference(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, -count:].numpy()
-    return float(np.abs(np.stack(logits) - wanted).max()), list(tokens) == list(wanted.argmax(-1))
+    return np.abs(np.stack(logits) - wanted).max(-1), list(tokens) == list(wanted.argmax(-1))
 
 
 def check(model: GPT2, name: str, prompts: Iterable[Sequence[int]], count: int) -> bool:
@@ -206,12 +206,12 @@ def check(model: GPT2, name: str, prompts: Iterable[Sequence[int]], count: int) 
         raise UsageError(f"--check needs torch and transformers: {error}") from None
     reference, passed = GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32), True
     for prompt in prompts:
-        error_size, same = compare(model, reference, prompt, count)
-        verdict = "the same" if same else "DIFFERENT"
+        errors, same = compare(model, reference, prompt, count)
         print(
-            f"prompt of {len(prompt):3}: logits within {error_size:.1e}, {verdict} {count} tokens"
+            f"prompt of {len(prompt):3}: logits within {errors[0]:.1e} after the prompt and "
+            f"{errors.max():.1e} at every step; {'the same' if same else 'OTHER'} {count} tokens"
         )
-        passed &= same and error_size <= TOLERANCE
+        passed &= same and bool(errors.max() <= TOLERANCE)
     print(f"{'passed' if passed else 'FAILED'}; compiles for prompts: ", end="")
     print(model.prefill.cache_info().misses)
     return passed

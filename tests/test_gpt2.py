@@ -74,13 +74,13 @@ def test_a_variant_stored_in_bf16(tmp_path):
         tie_word_embeddings=False, scale_attn_by_inverse_layer_idx=True, activation_function="gelu"
     )
     variant.bfloat16().save_pretrained(tmp_path)
-    error, same = gpt2.compare(gpt2.GPT2.load(str(tmp_path)), variant.float(), [5, 6, 7], 1)
-    assert same and error < 1e-4
+    errors, same = gpt2.compare(gpt2.GPT2.load(str(tmp_path)), variant.float(), [5, 6, 7], 1)
+    assert same and errors.max() < 1e-4
 
 
 def test_compare_notices_another_model(model):
-    error, same = gpt2.compare(model, random_model(scale_attn_weights=False), [5, 6, 7], 20)
-    assert error > gpt2.TOLERANCE and not same
+    errors, same = gpt2.compare(model, random_model(scale_attn_weights=False), [5, 6, 7], 20)
+    assert errors.max() > gpt2.TOLERANCE and not same
 
 
 def test_the_command_streams_and_reports(folder, reference, capsys):
