@@ -22,22 +22,22 @@ __all__ = [
     "Executable",
     "Shape",
     "TensorType",
-    "from_mlir",
     "checkpoint",
     "custom_vjp",
+    "from_mlir",
     "grad",
     "graph",
     "hessian",
     "jacfwd",
     "jacrev",
     "jvp",
+    "ops",
     "value_and_grad",
     "vjp",
     "vmap",
-    "ops",
 ]
 from opweave.dialect.ops.convolutions import *
-from opweave.dialect.ops.resampling import *
 from opweave.dialect.ops.quantized import *
+from opweave.dialect.ops.resampling import *
 from opweave.dsl.custom import *
 from opweave.dsl.max_style import *

@@ -1,6 +1,5 @@
 """The ops: MAX's graph ops under their names, and further ones under PyTorch's."""
 
-from collections.abc import Callable
 
 from opweave.devices import DeviceRef
 from opweave.dialect.definition import assert_same_device
@@ -206,13 +205,13 @@ __all__ = [
     "zeros_like",
 ]
 from opweave.dialect.ops.convolutions import *
+from opweave.dialect.ops.losses import *
+from opweave.dialect.ops.patterns import *
 from opweave.dialect.ops.pooling import *
+from opweave.dialect.ops.quantized import *
+from opweave.dialect.ops.randomness import *
+from opweave.dialect.ops.ranking import *
 from opweave.dialect.ops.resampling import *
 from opweave.dialect.ops.scatters import *
-from opweave.dialect.ops.patterns import *
-from opweave.dialect.ops.ranking import *
 from opweave.dialect.ops.spectral import *
-from opweave.dialect.ops.quantized import *
 from opweave.dsl.custom import *
-from opweave.dialect.ops.losses import *
-from opweave.dialect.ops.randomness import *
