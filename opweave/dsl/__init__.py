@@ -1,27 +1,61 @@
 """The public interface: graphs, their types, and function transforms. Ops are in `dsl.ops`."""
 
-from opweave.devices import DeviceRef
+from opweave.devices import DeviceKind, DeviceRef
+from opweave.dialect.ops import (
+    ConvInputLayout,
+    FilterLayout,
+    InterpolationMode,
+    QuantizationEncoding,
+)
 from opweave.dialect.types import BufferType, Shape, TensorType
+from opweave.dialect.value import Value
 from opweave.dims import Dim
-from opweave.dsl import ops
+from opweave.dsl import ops, optim
+from opweave.dsl.custom import register_callback, register_kernel
 from opweave.dsl.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from opweave.dsl.graphs import from_mlir, graph
 from opweave.dsl.mapping import vmap
+from opweave.dsl.max_engine import (
+    CPU,
+    Accelerator,
+    InferenceSession,
+    Model,
+    Tensor,
+    accelerator_count,
+)
+from opweave.dsl.max_graph import Graph
+from opweave.dsl.max_values import BufferValue, TensorValue, Weight
 from opweave.dsl.overrides import checkpoint, custom_vjp
 from opweave.dtypes import DType
 from opweave.runtime.array import Array, Buffer
 from opweave.runtime.executable import Executable
 
 __all__ = [
+    "CPU",
+    "Accelerator",
     "Array",
     "Buffer",
     "BufferType",
+    "BufferValue",
+    "ConvInputLayout",
     "DType",
+    "DeviceKind",
     "DeviceRef",
     "Dim",
     "Executable",
+    "FilterLayout",
+    "Graph",
+    "InferenceSession",
+    "InterpolationMode",
+    "Model",
+    "QuantizationEncoding",
     "Shape",
+    "Tensor",
     "TensorType",
+    "TensorValue",
+    "Value",
+    "Weight",
+    "accelerator_count",
     "checkpoint",
     "custom_vjp",
     "from_mlir",
@@ -32,12 +66,10 @@ __all__ = [
     "jacrev",
     "jvp",
     "ops",
+    "optim",
+    "register_callback",
+    "register_kernel",
     "value_and_grad",
     "vjp",
     "vmap",
 ]
-from opweave.dialect.ops.convolutions import *
-from opweave.dialect.ops.quantized import *
-from opweave.dialect.ops.resampling import *
-from opweave.dsl.custom import *
-from opweave.dsl.max_style import *
