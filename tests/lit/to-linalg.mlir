@@ -46,7 +46,7 @@ func.func @a_symbolic_size_is_an_argument(%x: tensor<?x3xf32, ["n"]>) -> tensor<
 // -----
 
 // CHECK-LABEL: func.func @an_index_is_checked_before_it_is_used
-// CHECK:       "ow.launch"({{.+}} an index is out of range for an axis of size 5", "model.py", 12
+// CHECK:       "ow.launch"({{.+}}an index is out of range for an axis of size 5", "model.py", 12
 // CHECK:       cf.assert
 // CHECK:       tensor.extract
 func.func @an_index_is_checked_before_it_is_used(%x: tensor<5x3xf32>, %i: tensor<2xi64>) -> tensor<2x3xf32> {
