@@ -12,7 +12,7 @@ import math
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, cast, Self, SupportsIndex, TypeAlias
 
 from opweave import grammar
 from opweave.errors import ArgumentError, TraceError
@@ -37,7 +37,7 @@ class Atom:
             inside = frozenset().union(*map(leaves, parts)) if parts else frozenset({atom})
             vars(atom).update(fields, text=text, leaves=inside)
             atom.varies = cls.varies or any(leaf.varies for leaf in inside)
-            atom = cls._interned.setdefault(text, atom)
+            atom = cast(Self, cls._interned.setdefault(text, atom))
         return atom
 
     @functools.cached_property
@@ -354,7 +354,7 @@ def maximum(a: Size, b: Size) -> Size:
         return a
     if is_nonnegative(b - a):
         return b
-    return b + Clamp.intern(f"max({a - b}, 0)", [a - b], value=a - b).dim
+    return _add(b, Clamp.intern(f"max({a - b}, 0)", [a - b], value=a - b).dim)
 
 
 def minimum(a: Size, b: Size) -> Size:
@@ -419,7 +419,7 @@ def quotient(a: Size, b: Size) -> Size:
                 return whole + quotient(coarse, b // factor)
     text = " // ".join(str(x) if str(x).isalnum() else f"({x})" for x in (rest, b))
     fields = {"dividend": rest, "divisor": b, "nonnegative": is_nonnegative(rest)}
-    return whole + Quotient.intern(text, [rest, b], **fields).dim
+    return _add(whole, Quotient.intern(text, [rest, b], **fields).dim)
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:

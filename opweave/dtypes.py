@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class DType(enum.Enum):
 @functools.cache
 def _to_numpy(dtype: DType) -> np.dtype[Any]:
     if dtype is not DType.bfloat16:
-        return np.dtype(dtype.name)
+        return cast("np.dtype[Any]", np.dtype(dtype.name))
     import ml_dtypes  # Imported on first use, since it takes longer than all the rest together.
 
     return np.dtype(ml_dtypes.bfloat16)

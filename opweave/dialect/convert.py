@@ -115,7 +115,7 @@ def write_function(module: Any, function: Function) -> Any:
     """Appends `function` to an MLIR module, and returns its op."""
     attributes = {}
     if function.weights:
-        described = [{}] * len(function.inputs) + [*map(_describe, function.weights)]
+        described = [dict[str, Any]()] * len(function.inputs) + [*map(_describe, function.weights)]
         attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(d) for d in described])
     body = function.body
     entry = mlir.create_function(

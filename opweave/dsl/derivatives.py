@@ -37,7 +37,7 @@ def _stage(
                 f"[{key!r}]" for key in path
             )
             raise DerivativeError(
-                f"argument {label} of {name_of(fun)} is {x.type}, but only floats can be differentiated",
+                f"argument {label} of {name_of(fun)} is {x.type}, which has no derivative",
                 "Convert it to a float, or leave it out with argnums.",
             )
 
@@ -191,7 +191,7 @@ def _per_argnums(argnums: int | Sequence[int], values: Sequence[Any]) -> Any:
 def value_and_grad(
     fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Function:
-    """A function that gives `fun`'s rank-0 float result, and its gradient in the arguments `argnums`.
+    """A function that gives `fun`'s rank-0 float result, and its gradient in `argnums`.
 
     With `has_aux`, `fun` returns `(loss, aux)`, and the result is `((loss, aux), gradient)`.
     """
@@ -213,7 +213,7 @@ def value_and_grad(
 
 
 def grad(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """A function that gives the gradient of `fun`, and with `has_aux` the pair `(gradient, aux)`."""
+    """A function that gives the gradient of `fun`, or with `has_aux`, `(gradient, aux)`."""
     both = value_and_grad(fun, argnums, has_aux)
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
@@ -248,7 +248,7 @@ def _over_basis(linear: Function, leaves: Sequence[Value]) -> tuple[list[Any], A
 
 
 def jacrev(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
-    """A function that gives the Jacobian a row at a time, shaped as the output and then the input."""
+    """A function that gives the Jacobian by rows, shaped as the output and then the input."""
 
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         chosen, primals, positions = _partial(fun, argnums, args, kwargs)

@@ -99,7 +99,7 @@ class GraphFunction:
             self._calls_that_missed += missed and executable._entry.calls > calls
 
     def compile(self, *args: Any, **kwargs: Any) -> Executable:
-        """The executable for these arguments, which may be types. With `inputs`, none are needed."""
+        """The executable for these arguments or types. `inputs` can stand in for them."""
         executable, missed = self._executable(*self._split_examples(args, kwargs))
         self._hits_without_a_call += not missed
         return executable
@@ -113,7 +113,7 @@ class GraphFunction:
         return mlir.to_text(compiling.lowered(function, stage))
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
-        """Times each kernel, as the median of a few calls. Buffers are copied, and so left alone."""
+        """Times each kernel, as the median of a few calls. Buffers are left as they are."""
         leaves, form = self._parameters.split(args, kwargs)
         events: list[Event] = []
         with self._lock:

@@ -49,8 +49,8 @@ class CustomVJP:
         self._compiled = anywhere(lambda *args, **kwargs: fun(*args, **kwargs), fun)
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
-        """`fwd(*args)` gives `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)` gives
-        a tuple with a cotangent, or None, for each other argument.
+        """`fwd(*args)` gives `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)`
+        gives a tuple with a cotangent, or None, for each other argument.
         """
         self._rules = fwd, bwd
 
@@ -132,7 +132,7 @@ class CustomVJP:
     ) -> list[Value]:
         if not isinstance(returned, tuple | list) or len(returned) != tree.num_children:
             raise ArgumentError(
-                f"the backward rule of {self._name} must return a tuple of {tree.num_children} cotangents"
+                f"the backward rule of {self._name} must return {tree.num_children} cotangents"
             )
         leaves: list[Any] = []
         for part, structure in zip(returned, tree.children(), strict=True):
@@ -147,5 +147,5 @@ class CustomVJP:
 
 
 def custom_vjp(fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
-    """`fun`, to be given a reverse-mode rule with `.defvjp(fwd, bwd)`. Forward mode transposes it."""
+    """`fun`, with the rule that `.defvjp(fwd, bwd)` gives. Forward mode transposes it."""
     return CustomVJP(fun, nondiff_argnums)

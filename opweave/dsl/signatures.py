@@ -91,7 +91,7 @@ class Parameters:
             leaves, tree = optree.tree_flatten(args)
             return leaves, Form(tree, (), ())
         bound = self.check_call(args, kwargs)
-        given = [*enumerate(bound.args), *sorted(bound.kwargs.items())]
+        given: list[tuple[int | str, Any]] = [*enumerate(bound.args), *sorted(bound.kwargs.items())]
         static = {
             *self.statics,
             *(i for i, name in enumerate(self.positional) if name in self.statics),
@@ -157,7 +157,7 @@ class Parameters:
     def types(
         self, leaves: Sequence[Any], form: Form
     ) -> tuple[tuple[Type, ...], tuple[type | None, ...]]:
-        """The type to trace each tensor with, and the Python type of those that are weak scalars."""
+        """The type to trace each tensor with, and the Python type of each weak scalar."""
         types, scalars = list[Type](), list[type | None]()
         for i, (leaf, declared) in enumerate(zip(leaves, self.declared(form), strict=True)):
             scalar = None

@@ -29,7 +29,7 @@ class Recorder:
 
     @contextmanager
     def subgraph(self, prefix: str, named: Mapping[str, Any]) -> Iterator[None]:
-        """A context for tracing a subgraph, whose own weights count unless the caller has others."""
+        """A context for a subgraph, whose own weights count unless the caller has others."""
         outer, self.prefix = self.prefix, self.prefix + prefix
         for name, array in named.items():
             supplied = self._of_subgraphs.get(self.prefix + name)
@@ -67,8 +67,8 @@ class Recorder:
     def external(self, name: str, type_: TensorType) -> Value:
         name = self.prefix + name
         array = to_numpy(self.named[name]) if name in self.named else None
-        is_new = array is not None and name not in self._values
-        value = self._argument(name, name, self.snapshots.take(array) if is_new else None, type_)
+        weight = None if array is None or name in self._values else self.snapshots.take(array)
+        value = self._argument(name, name, weight, type_)
         found = value.type if array is None else TensorType(array.dtype, array.shape, value.device)
         for given in (found, value.type):
             if given != type_:

@@ -1,6 +1,7 @@
 """Reshapes a kernel's loops so that as many accesses as possible are linear in them."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -82,7 +83,7 @@ def _split_one(kernel: Kernel) -> Kernel | None:
 
 def _collapse_one(kernel: Kernel) -> Kernel | None:
     indices, longest = set(_indices(kernel)), max((s.loops for s in kernel.stages), key=len)
-    for high, low in zip(longest, longest[1:], strict=False):
+    for high, low in itertools.pairwise(longest):
         alike = all(
             (high in loops) == (low in loops) for s in kernel.stages for loops in (s.loops, s.inner)
         )

@@ -12,7 +12,7 @@ from opweave import dims
 from opweave.dialect import ops
 from opweave.dialect.graph import Block, Function, Op
 from opweave.dialect.value import Value
-from opweave.errors import IRError
+from opweave.errors import IRError, Source
 from opweave.lowering import storage
 from opweave.lowering.storage import Storage
 from opweave.passes.kernel import Kernel, address
@@ -72,9 +72,9 @@ class _Planner:
         self.used += storages
         return tuple(each.number for each in storages)
 
-    def failure(self, kind: str, message: str, source: object, *sizes: dims.Size) -> int:
+    def failure(self, kind: str, message: str, source: Source | None, *sizes: dims.Size) -> int:
         names = tuple(sorted(name for name in dims.symbols(*sizes) if not name.startswith("_")))
-        self.failures.append(plan.Failure(kind, message, source, names))  # type: ignore[arg-type]
+        self.failures.append(plan.Failure(kind, message, source, names))
         return len(self.failures) - 1
 
 
@@ -131,7 +131,7 @@ class _BlockPlanner:
         if home.first < 0 and (
             kind == "result" or (kind is None and not isinstance(home.bytes, int))
         ):
-            self.steps.append(plan.Allocate(*self.shared.use(home), home.layout))
+            self.steps.append(plan.Allocate(self.shared.use(home)[0], home.layout))
         return home
 
     def fresh(self, x: Value) -> Storage:
@@ -175,7 +175,7 @@ class _BlockPlanner:
         return writes[index] if index < len(writes) else float("inf")
 
     def _buffer_for(self, x: Value, position: int) -> Storage | None:
-        """The buffer that `x` is stored to, if nothing could tell that it was written here instead."""
+        """The buffer that `x` is stored to, if nothing could tell that it is written here."""
         if (store := self.stores.get(x)) is None:
             return None
         buffer = self.block.ops[store].operands[0]
@@ -208,7 +208,7 @@ class _BlockPlanner:
     def _take_over(
         self, op: Op, operand: Value, result: Value, position: int, may_fail: bool
     ) -> Storage:
-        """Memory that holds `operand` and may be overwritten: its own if this op is its last use."""
+        """Memory that holds `operand` and may be overwritten: its own, at its last use."""
         home = self.home(operand)
         ours = home.owner is self.block or (
             not may_fail and home is self._buffer_for(result, position)
@@ -243,7 +243,7 @@ class _BlockPlanner:
             outputs.append(self.settle(x, self.allocate(home) if home else self.fresh(x), position))
         failures = tuple(
             self.shared.failure(
-                "bounds", message, plan.Source(*source) if source[0] else None, *op.sizes
+                "bounds", message, Source(*source) if source[0] else None, *op.sizes
             )
             for message, *source in op.failures
         )
@@ -293,7 +293,7 @@ class _BlockPlanner:
 
     def _plan_check(self, op: Op, position: int) -> None:
         failure = self.shared.failure(op.failure, op.message, op.source)
-        self.steps.append(plan.Check(*self.shared.use(self.home(op.operands[0])), failure))  # type: ignore[call-arg]
+        self.steps.append(plan.Check(self.shared.use(self.home(op.operands[0]))[0], failure))
 
     def _plan_require(self, op: Op, position: int) -> None:
         failure = self.shared.failure(op.failure, op.message, op.source, op.size)
@@ -329,7 +329,7 @@ class _BlockPlanner:
     def _plan_cond(self, op: Op, position: int) -> None:
         targets = [self.place(x, position) for x in op.results]
         condition, *_ = self.shared.use(self.home(op.operands[0]), *targets)
-        self.steps.append(plan.Branch(condition, *(self._nested(r, targets) for r in op.regions)))  # type: ignore[call-arg]
+        self.steps.append(plan.Branch(condition, *(self._nested(r, targets) for r in op.regions)))
 
     def _plan_while_loop(self, op: Op, position: int) -> None:
         state = [self._take_over(op, x, result, position, True) for x, result in self._ties(op)]

@@ -155,7 +155,7 @@ class _Batcher(Cloner):
         return [*map(choose, *sides)]
 
     def lane_by_lane(self, block: Block) -> list[Value]:
-        """The batched outputs of a block whose arguments, if it has any, have their values already."""
+        """The batched outputs of a block whose arguments have their values already."""
         inputs = [*block.args, *block.captures()]
         local = {name for op in block.ops for name in op.binds} - dims.symbols(
             *(n for x in inputs for n in x.shape)

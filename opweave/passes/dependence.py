@@ -15,7 +15,7 @@ def _differentiable_inputs(op: Op) -> list[Value]:
 
 
 def depends(block: Block, sources: Iterable[Value], smoothly: bool = False) -> set[Value]:
-    """`sources`, and all that depends on them. If `smoothly`, only what has a derivative in them."""
+    """`sources`, and all that depends on them. If `smoothly`, only through derivatives."""
     reached = set(sources)
 
     def add(values: Iterable[Value]) -> None:
@@ -54,7 +54,7 @@ def depends(block: Block, sources: Iterable[Value], smoothly: bool = False) -> s
 
 
 def influences(block: Block, outputs: Iterable[Value]) -> set[Value]:
-    """The values of `block`, and those that it captures, in which `outputs` may have a derivative."""
+    """The values in or captured by `block` in which `outputs` may have a derivative."""
     reached = {x for x in outputs if x.dtype.is_float()}
     for op in reversed(block.ops):
         if any(x in reached for x in (*op.results, *(x for x in op.operands if x.is_buffer))):

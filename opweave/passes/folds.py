@@ -52,7 +52,7 @@ def skip_same_view(outer: Op) -> Value | None:
 
 @folds.rule(ops.permute)
 def merge_permutes(outer: Op) -> Value | None:
-    """permute(permute(x, p), q) -> permute(x, [p[i] for i in q]), and no permute if that is sorted."""
+    """permute(permute(x, p), q) -> permute(x, [p[i] for i in q]), or x if that is sorted."""
     (x,) = outer.operands
     if list(outer.dims) == sorted(outer.dims):
         return x
@@ -116,7 +116,7 @@ def absorb_permute(op: Op) -> Value | None:
 
 @folds.rule(ops.while_op)
 def capture_unchanged_state(op: Op) -> Sequence[Value] | None:
-    """State that the body passes on as it is becomes a capture, which reverse mode does not tape."""
+    """State that the body passes on as it is becomes a capture, which needs no tape."""
     test, body = op.regions
     pairs = enumerate(zip(body.args, body.outputs, strict=True))
     moving = [i for i, (before, after) in pairs if before is not after]

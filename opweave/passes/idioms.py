@@ -121,7 +121,7 @@ def _peel_scale(scores: Value) -> tuple[Op, float] | None:
 
 @idioms.rule(ops.matmul)
 def raise_attention(op: Op) -> Value | None:
-    """softmax(masked(q @ k.T * scale)) @ v -> attention(q, k, v), which keeps NaN for empty rows."""
+    """softmax(masked(q @ k.T * scale)) @ v -> attention(q, k, v), with NaN for empty rows."""
     weights, v = op.operands
     softmax = producer(weights, ops.softmax)
     if not (softmax and softmax.axis == (weights.rank - 1,) and v.rank >= 2 and _is_wide_float(v)):

@@ -52,7 +52,7 @@ def register_pass(name: str) -> Callable[[Run], Run]:
 
 
 def _carry_over(old: Any, new: Any) -> None:
-    """Copies the attributes that a pass does not write itself, such as visibility and users' tags."""
+    """Copies the attributes that a pass does not write, such as visibility and users' tags."""
     for name in old.attributes:
         if name not in new.attributes and name not in ("arg_attrs", "res_attrs"):
             new.attributes[name] = old.attributes[name]
@@ -87,7 +87,7 @@ def rewrite_functions(module: Any, rewrite: Callable[[Function], Sequence[Functi
 
 
 def function_pass(name: str) -> Callable[[Run], Run]:
-    """Registers a rewrite of one `Function` into one or several, and leaves it callable as it is."""
+    """Registers a rewrite of one `Function` into one or several. It stays callable as it is."""
 
     def register(rewrite: Run) -> Run:
         @register_pass(name)

@@ -45,7 +45,7 @@ def _cost(x: Value, budget: int) -> int:
 
 
 def is_free(x: Value) -> bool:
-    """Whether `x` is a little arithmetic on constants and indices, cheaper to repeat than to load."""
+    """Whether `x` is a little arithmetic on constants and indices, cheaper than a load."""
     return _cost(x, FREE_COST) <= FREE_COST
 
 

@@ -30,6 +30,12 @@ def to_numpy(tensor: Any) -> npt.NDArray[Any]:
         raise ArgumentError(f"cannot read a {type(tensor).__name__} on the CPU: {error}") from None
 
 
+def row_major(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+    """`array` as native code takes it. It is copied only if it must be."""
+    dtype = DType.from_numpy(array.dtype).to_numpy()
+    return np.require(array, dtype, ("C", "A", "E")).view(dtype)
+
+
 def aligned_copy(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """A row-major copy that starts on a cache line."""
     dtype = DType.from_numpy(array.dtype).to_numpy()
@@ -105,7 +111,8 @@ class _Tensor:
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        return f"{name}({np.array2string(self._data, separator=', ', prefix=name + '(')}, dtype={self.dtype})"
+        elements = np.array2string(self._data, separator=", ", prefix=f"{name}(")
+        return f"{name}({elements}, dtype={self.dtype})"
 
 
 class Array(_Tensor, NDArrayOperatorsMixin):

@@ -36,7 +36,7 @@ def _view(address: int, layout: Layout, sizes: Mapping[str, int]) -> Any:
     shape = [int(dims.bind(size, sizes)) for size in layout.shape]
     length = int(dims.product(shape)) * layout.dtype.size_in_bytes
     memory = (ctypes.c_byte * length).from_address(address)
-    return np.frombuffer(memory, layout.dtype.to_numpy()).reshape(shape)
+    return np.frombuffer(memoryview(memory), layout.dtype.to_numpy()).reshape(shape)
 
 
 def _run(function: HostFunction, addresses: Any, sizes: Mapping[str, int]) -> None:
@@ -74,7 +74,7 @@ def _event(launch: Launch, times: Any, sizes: Mapping[str, int]) -> Event:
 
 
 def dispatcher(plan: Plan, events: list[Event] | None) -> Any:
-    """The C function that runs the host functions of `plan`, and logs the launches of a timed one."""
+    """The C function that runs the host functions of `plan`, and logs timed launches."""
     launches = plan.launches()
 
     def dispatch(number: int, addresses: Any, sizes: Any) -> int:

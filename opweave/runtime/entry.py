@@ -53,7 +53,7 @@ def _raise_failure(plan: Plan, status: int, sizes: int) -> NoReturn:
     raise kind(failure.message, f"Here {known}." if known else "", failure.source)
 
 
-class _Table(np.ndarray):  # type: ignore[type-arg]
+class _Table(np.ndarray):
     """The native function owns its table, and through it everything that the table points to."""
 
     keeps: Any

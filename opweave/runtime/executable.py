@@ -11,7 +11,7 @@ from opweave import dims
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 from opweave.runtime import abi, weights
-from opweave.runtime.array import Buffer, to_numpy
+from opweave.runtime.array import Buffer, row_major, to_numpy
 from opweave.runtime.entry import Entry
 from opweave.runtime.machine import Library
 from opweave.runtime.plan import Layout, Program
@@ -44,7 +44,7 @@ class Convention:
 
 
 class Executable:
-    """One compiled signature of a graph. Call it with the graph's arguments, less the static ones."""
+    """One compiled signature of a graph. It takes the arguments that are not static."""
 
     def __init__(
         self,
@@ -175,7 +175,8 @@ class Executable:
         if is_python_scalar(leaf) and not layout.shape:
             try:
                 if not layout.dtype.is_float() and (
-                    isinstance(leaf, float) or (dtype == bool and not isinstance(leaf, bool))
+                    isinstance(leaf, float)
+                    or (layout.dtype is DType.bool and not isinstance(leaf, bool))
                 ):
                     raise OverflowError
                 array = np.array(leaf, dtype)
@@ -195,10 +196,4 @@ class Executable:
             raise ShapeError(self._mismatch(label, array, layout))
         if DType.from_numpy(array.dtype) is not layout.dtype:
             raise DTypeError(self._mismatch(label, array, layout))
-        return (
-            leaf
-            if is_buffer
-            else array.item()
-            if scalar
-            else np.require(array, dtype, "CAE").view(dtype)
-        )
+        return leaf if is_buffer else array.item() if scalar else row_major(array)

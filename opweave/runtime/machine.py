@@ -58,7 +58,7 @@ class Machine:
         return [f"{'xmm' if self.is_x86 else 'v'}{number}" for number in range(self.registers)]
 
     def compile(self, llvm_ir: str, effort: int = 2, assembly: bool = False) -> Any:
-        """An object file's bytes, or assembly text. The IR is vectorised already, so few passes run."""
+        """An object file's bytes, or assembly text. Vectorised IR needs few passes."""
         target = _target_machine(self, effort, threading.get_ident())
         with llvm.create_context() as context, llvm.parse_assembly(llvm_ir, context) as module:
             module.triple, module.data_layout = self.triple, str(target.target_data)

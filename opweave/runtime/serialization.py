@@ -1,4 +1,4 @@
-"""A `Program` as bytes: a JSON description and then its binary parts. Nothing in it is executed to read it."""
+"""A `Program` as bytes: a JSON description, and then its binary parts."""
 
 import dataclasses
 import json

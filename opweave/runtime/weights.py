@@ -15,7 +15,7 @@ import xxhash
 
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError
-from opweave.runtime.array import aligned_copy
+from opweave.runtime.array import aligned_copy, row_major
 
 Data: TypeAlias = npt.NDArray[Any]
 
@@ -25,15 +25,10 @@ _forms: weakref.WeakValueDictionary[Any, Data] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
 
-def _row_major(array: Data) -> Data:
-    dtype = DType.from_numpy(array.dtype).to_numpy()
-    return np.require(array, dtype, "CAE").view(dtype)
-
-
 def _digest(array: Data) -> tuple[Any, ...]:
     flipped = array.flags.f_contiguous and not array.flags.c_contiguous
-    contents = _row_major(array.T if flipped else array).reshape(-1).view(np.uint8)
-    return array.dtype.name, array.shape, flipped, xxhash.xxh3_128_digest(contents)
+    contents = row_major(array.T if flipped else array).reshape(-1).view(np.uint8)
+    return array.dtype.name, array.shape, flipped, xxhash.xxh3_128_digest(contents.data)
 
 
 def _is_read_only_mapping(array: Data) -> bool:
@@ -61,7 +56,7 @@ class Weight:
                 "and its old contents are needed again",
                 "Capture a copy, or make a new graph to use the new values.",
             )
-        return _row_major(self.array)
+        return row_major(self.array)
 
     def plain(self) -> Data:
         def copy() -> Data:

@@ -1,7 +1,7 @@
 """Activation functions."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 from opweave.dialect import ops
 from opweave.dialect.elementwise import elementwise
@@ -39,7 +39,7 @@ def _gated(x: Scalar, gate: Scalar) -> Scalar:
     return x / (1 + apply("math.exp", -gate))
 
 
-def _gated_slope(x: Value, gate: Value, gate_slope: Any) -> Value:
+def _gated_slope(x: Value, gate: Value, gate_slope: Value | float) -> Value:
     open_ = sigmoid(gate)
     return open_ + x * (open_ * (1 - open_)) * gate_slope
 

@@ -88,7 +88,11 @@ def mod(lhs: Scalar, rhs: Scalar) -> Scalar:
 
 
 mod.derivative(0)(lambda d, lhs, rhs, out: d)
-mod.derivative(1)(lambda d, lhs, rhs, out: -d * floor_divide(lhs, rhs))
+
+
+@mod.derivative(1)
+def _(d: Value, lhs: Value, rhs: Value, out: Value) -> Value:
+    return -d * floor_divide(lhs, rhs)
 
 
 @elementwise(NUMBERS)
@@ -149,7 +153,9 @@ def abs(x: Scalar) -> Scalar:
     return builtins.abs(x)
 
 
-abs.derivative()(lambda d, x, out: d * sign(x))
+@abs.derivative()
+def _(d: Value, x: Value, out: Value) -> Value:
+    return d * sign(x)
 
 
 @elementwise(NUMBERS)

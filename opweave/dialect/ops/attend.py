@@ -62,7 +62,7 @@ class _Scores:
         return self.hide(scores, -math.inf)
 
     def softmax(self, zero_empty: bool) -> tuple[Value, Value, Value]:
-        """Unnormalised weights, the shift in their exponent, and the factor that normalises them."""
+        """Unnormalised weights, the shift in their exponent, and their normalising factor."""
         logits = self.logits()
         top = ops.stop_gradient(ops.reduce_max(logits))
         top = ops.where(top == -math.inf, 0, top)
@@ -177,7 +177,7 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Value:
-    """Scaled dot-product attention over `[..., length, width]` operands, whose first axes broadcast.
+    """Scaled dot-product attention over `[..., length, width]` operands. First axes broadcast.
 
     A boolean `attn_mask` is true where a query may see a key, and a float one is added to the
     scores. With `is_causal`, the last query sees every key and each earlier one a key fewer, which

@@ -61,17 +61,17 @@ def _(op: Op, g: Value) -> list[Value]:
 def _(op: Op, *operands: Value) -> Value:
     new = next(letter for letter in string.ascii_letters if letter not in op.subscripts)
     *parts, out = letters_of(op.subscripts)
-    values = list(operands)
-    shared = next((i for i, x in enumerate(values) if ops.unbatched(x) is not None), None)
+    values: list[Value | None] = list(operands)
+    shared = next((i for i, x in enumerate(operands) if ops.unbatched(x) is not None), None)
     if shared is not None:  # Keeps a weight a plain matrix, which can be packed.
-        values[shared] = ops.unbatched(values[shared])  # type: ignore[call-overload]
+        values[shared] = ops.unbatched(operands[shared])
     left, right = (part if i == shared else new + part for i, part in enumerate(parts))
     return contract(*values, f"{left},{right}->{new}{out}")  # type: ignore[no-any-return]
 
 
 @composite(prepare=promotion.promote)
 def matmul(lhs: Value, rhs: Value) -> Value:
-    """The matrix product, as `np.matmul`: first axes broadcast, and either operand may be a vector."""
+    """The matrix product, as `np.matmul`: first axes broadcast, and vectors are allowed."""
     promotion.check_dtype(lhs, NUMBERS)
     if not lhs.rank or not rhs.rank:
         raise ShapeError(f"cannot multiply {lhs.type} by {rhs.type}", "Use * for a scalar.")

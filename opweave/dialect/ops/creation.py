@@ -34,7 +34,7 @@ def _placed(device: Any) -> DeviceRef:
 
 
 @primitive(name="constant")
-def constant_op(value: np.ndarray, device: DeviceRef = CPU) -> TensorType:  # type: ignore[type-arg]
+def constant_op(value: np.ndarray, device: DeviceRef = CPU) -> TensorType:
     """A tensor whose elements are in the IR."""
     return TensorType(value.dtype, value.shape, device)
 

@@ -73,15 +73,13 @@ def sin(x: Scalar) -> Scalar:
     return apply("math.sin", x)
 
 
-sin.derivative()(lambda d, x, out: d * cos(x))
-
-
 @elementwise(FLOATS)
 def cos(x: Scalar) -> Scalar:
     """The cosine of each element, in radians."""
     return apply("math.cos", x)
 
 
+sin.derivative()(lambda d, x, out: d * cos(x))
 cos.derivative()(lambda d, x, out: -d * sin(x))
 
 
@@ -91,7 +89,8 @@ def acos(x: Scalar) -> Scalar:
     return apply("math.acos", x)
 
 
-acos.derivative()(lambda d, x, out: -d * rsqrt((1 - x) * (1 + x)))
+asin.derivative()(lambda d, x, out: d * cos(x))
+cos.derivative()(lambda d, x, out: -d * rsqrt((1 - x) * (1 + x)))
 
 
 @elementwise(FLOATS)

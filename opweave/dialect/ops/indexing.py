@@ -79,7 +79,8 @@ def box_of(x: Value, indices: Sequence[Any], clamp: bool) -> Box:
         if isinstance(i, slice) or (
             isinstance(i, tuple) and len(i) == 2 and isinstance(i[0], slice)
         ):
-            box.add(*_range(*((i, None) if isinstance(i, slice) else i), size, clamp), kept=True)
+            bounds, out_dim = (i, None) if isinstance(i, slice) else i
+            box.add(*_range(bounds, out_dim, size, clamp), kept=True)
         elif isinstance(start := _position(i), Value):
             box.add(start, 1, 1, kept=False)
         else:

@@ -58,7 +58,11 @@ def _(op: Op, at: Index, read: Reader) -> Scalar:
     return result
 
 
-concat.transpose(lambda op, g: split(g, [x.shape[op.axis] for x in op.operands], op.axis))
+@concat.transpose
+def _(op: Op, g: Value) -> list[Value]:
+    return split(g, [x.shape[op.axis] for x in op.operands], op.axis)
+
+
 concat.batch(lambda op, *values: concat(values, op.axis + 1))
 
 

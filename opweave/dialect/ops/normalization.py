@@ -66,7 +66,7 @@ def _centered(x: Value) -> Value:
 
 @composite()
 def layer_norm(input: Value, gamma: Value, beta: Value, epsilon: float) -> Value:
-    """The last axis brought to mean 0 and variance 1, then scaled by `gamma` and shifted by `beta`."""
+    """The last axis brought to mean 0 and variance 1, then times `gamma` plus `beta`."""
     gamma, beta = _row_weight(input, gamma, "gamma"), _row_weight(input, beta, "beta")
     centered = _centered(input)
     return ops.convert(centered * _unit_scale(centered, epsilon) * gamma + beta, input.dtype)

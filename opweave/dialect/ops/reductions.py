@@ -53,7 +53,7 @@ def reduce_min(x: Value, axis: Axes = -1) -> TensorType:
 def _shared_among_ties(op: Op, d: Value) -> Value:
     (x,) = op.operands
     chosen = x == op.result
-    return ops.where(chosen, d, 0) / sum(ops.cast(chosen, d.dtype), op.axis)
+    return ops.div(ops.where(chosen, d, 0), sum(ops.cast(chosen, d.dtype), op.axis))
 
 
 for _extreme in (reduce_max, reduce_min):
@@ -72,19 +72,19 @@ def _either(pairwise: Any, reduce: Any, x: Any, y: Any, axis: Any) -> Any:
 
 @wrapper
 def max(x: Any, y: Any = None, /, axis: Any = None) -> Value:
-    """The larger of `x` and `y`, or without `y` the largest element along `axis`, by default the last."""
+    """The larger of `x` and `y`, or without `y` the largest along `axis` (default: the last)."""
     return _either(ops.maximum, reduce_max, x, y, axis)  # type: ignore[no-any-return]
 
 
 @wrapper
 def min(x: Any, y: Any = None, /, axis: Any = None) -> Value:
-    """The smaller of `x` and `y`, or without `y` the smallest element along `axis`, by default the last."""
+    """The smaller of `x` and `y`, or without `y` the smallest along `axis` (default: the last)."""
     return _either(ops.minimum, reduce_min, x, y, axis)  # type: ignore[no-any-return]
 
 
 @composite()
 def mean(x: Value, axis: Axes = -1) -> Value:
-    """The mean along an axis or a tuple of axes. That of integers keeps their dtype, and truncates."""
+    """The mean along an axis or a tuple of axes. Integers keep their dtype, and truncate."""
     promotion.check_dtype(x, NUMBERS)
     count = dims.product(x.shape[i] for i in axis)
     if x.dtype.is_float():
@@ -125,13 +125,13 @@ def _first(x: Value, best: Value, axes: tuple[int, ...]) -> Value:
 
 @composite()
 def argmax(x: Value, axis: Axes = -1) -> Value:
-    """The position of the largest element, as i64. The first wins a tie, and NaN counts as largest."""
+    """The position of the largest element, as i64. The first wins a tie, and NaN wins."""
     return _first(x, reduce_max(x, axis), axis)
 
 
 @composite()
 def argmin(x: Value, axis: Axes = -1) -> Value:
-    """The position of the smallest element, as i64. The first wins a tie, and NaN counts as smallest."""
+    """The position of the smallest element, as i64. The first wins a tie, and NaN wins."""
     return _first(x, reduce_min(x, axis), axis)
 
 

@@ -108,7 +108,7 @@ def _allocate(code: Code, machine: Machine, slot: Reg, size: Reg, capacity: Reg)
 
 
 def _emit_reserve(module: Any, machine: Machine) -> None:
-    """`bool reserve(void **slot, size)` leaves a block of that size in `slot`, with any contents."""
+    """`bool reserve(void **slot, size)` leaves a block of that size in `slot`."""
     code = Code(module, RESERVE, [POINTER, "i64"], "i1")
     slot, size = code.args
     held, enough = code.load(slot, POINTER), code.variable(0, "i1")

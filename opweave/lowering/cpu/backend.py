@@ -21,7 +21,10 @@ from opweave.runtime.machine import Machine
 from opweave.runtime.plan import Plan, Program
 from opweave.runtime.threads import thread_count
 
-_TO_LLVM = "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,reconcile-unrealized-casts)"
+_TO_LLVM = (
+    "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,"
+    "reconcile-unrealized-casts)"
+)
 _KERNELS_PER_IMAGE = 3  # Each image costs a few milliseconds, and each is compiled on one thread.
 
 
@@ -68,7 +71,7 @@ def _llvm_ir(module: Any) -> str:
 
 @mlir.active()
 def compile_module(module: Any, machine: Machine, timed: bool = False) -> Program:
-    """Machine code for a module of linalg kernels. LLVM works on some while Python emits the rest."""
+    """Machine code for linalg kernels. LLVM works on some while Python emits the rest."""
     kernels, plans, _ = _read(module)
     launchings: dict[str, Launching] = {}
     images: list[Future[bytes]] = []

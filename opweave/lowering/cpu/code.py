@@ -466,7 +466,7 @@ class Code:
 
     @contextmanager
     def when(self, condition: Reg | bool) -> Iterator[Callable[[], Any]]:
-        """Runs the block if `condition` holds. It gives a context for an `else`, to use after it."""
+        """Runs the block if `condition` holds. It gives a context for the `else`."""
         op = self._with_regions("scf.if", [self.word(condition, "i1")], 2)
         with self._inside(op, 0, [], conditional=True):
             yield functools.partial(self._inside, op, 1, [], True)

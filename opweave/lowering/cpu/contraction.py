@@ -220,7 +220,7 @@ class _Contraction:
         multiply(self.tile, product, ranges, accumulate, ahead, finish)
 
     def _pack(self, ranges: dict[Loop, tuple[Word, Word]]) -> Product:
-        """Copies this block of the panel, with whatever is computed on the way, into scratch rows."""
+        """Copies this block of the panel, computing what it needs, into scratch rows."""
         vectors, cut, inside = (
             self.product.vectors,
             self.summed[self.cut],

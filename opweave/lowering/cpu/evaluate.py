@@ -1,4 +1,4 @@
-"""Evaluates scalar expressions and indices at a point of the loops, one vector of lanes at a time."""
+"""Evaluates scalar expressions and indices at a point of the loops, a vector at a time."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Lanes:
 
 
 class Evaluator:
-    """`values` holds the sizes and the loop indices; for the vector loop, that of its first lane."""
+    """`values` holds the sizes and the loop indices. The vector loop's is its first lane's."""
 
     def __init__(
         self,

@@ -176,7 +176,7 @@ class Frame:
     def evaluate(
         self, at: Evaluator, stages: Sequence[Stage], totals: Mapping[Memory, Any]
     ) -> None:
-        """Runs stages at one point. All is read before anything is written, so outputs may be inputs."""
+        """Runs stages at one point. Reads come before writes, so outputs may be inputs."""
         code = self.code
         for stage in stages:
             for holds, number in stage.checks:

@@ -19,7 +19,7 @@ MOST_ROWS = 12  # Each row needs an address of its own.
 
 @dataclass(frozen=True)
 class Product:
-    """A contraction whose `vectors` side runs along the lanes, and whose `scalars` side does not."""
+    """A contraction whose `vectors` side runs along the lanes, and whose other does not."""
 
     stage: Stage
     scalars: Scalar
@@ -42,7 +42,7 @@ def most_rows(machine: Machine, vectors: int) -> int:
 
 
 def within_tile(tile: Tile, node: Scalar) -> tuple[Scalar, Loop]:
-    """`node` in terms of a loop over the tile's own lanes, which shows a packed panel to be linear."""
+    """`node` over a loop of the tile's own lanes, which shows a packed panel to be linear."""
     own = Loop.new(98, tile.block)
     return Rewriter({tile.lane: tile.first + own.dim})(node), own
 
@@ -145,10 +145,10 @@ def _register_tile(
     if accumulate is not False:  # Repeated rows must all read before any of them writes.
         with code.when(accumulate) as otherwise:
             pairs = zip(addresses(), results, strict=True)
-            sums = [
+            added = [
                 combine(stage.combine, code.load(at, place.element, width), x) for at, x in pairs
             ]
-            for at, x in zip(addresses(), sums, strict=True):
+            for at, x in zip(addresses(), added, strict=True):
                 code.store(x, at)
     with otherwise() if accumulate is not False else code.loop(0, 1):
         for at, x in zip(addresses(), results, strict=True):

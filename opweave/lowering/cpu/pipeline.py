@@ -18,7 +18,7 @@ from opweave.passes.kernel import Stage, offset_of
 
 
 def _with_panels(frame: Frame) -> tuple[list[Stage], dict[Memory, Product]]:
-    """The stages, with a copy into scratch rows before each contraction that reads an input's lanes."""
+    """The stages, with a copy into scratch rows before a contraction reads an input's lanes."""
     kernel, lane = frame.kernel, frame.kernel.shared[-1]
     stages, products = list[Stage](), dict[Memory, Product]()
     for stage in kernel.stages:

@@ -1,4 +1,4 @@
-"""The row schedule: a task is one row, swept a vector at a time once for each reduction it waits on."""
+"""The row schedule: a task is one row, swept once for each reduction that it waits on."""
 
 from collections.abc import Sequence
 

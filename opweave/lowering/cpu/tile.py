@@ -48,7 +48,7 @@ def is_transposed(offset: Size, lane: Loop, row: Loop, bits: int) -> bool:
 
 
 class Tile:
-    """`lane` runs over `block` positions for each step of `blocks`, which the tasks must include."""
+    """`lane` runs over `block` positions for each step of `blocks`, a loop of the tasks."""
 
     def __init__(self, frame: Frame, lane: Loop, block: int) -> None:
         self.frame, self.code, self.lane, self.block = frame, frame.code, lane, block

@@ -9,6 +9,7 @@ from opweave.dialect import graph, ops
 from opweave.dialect.cloning import Cloner
 from opweave.dialect.graph import Block, Function, Op
 from opweave.dialect.value import Value
+from opweave.errors import Source
 from opweave.lowering.linalg.writer import write_kernel
 from opweave.passes.decompose import decompose
 from opweave.passes.fuse import Group, group_into_kernels, partition
@@ -23,6 +24,11 @@ class _Launch:
     kernel: Kernel
     operands: list[Value]
     group: Group
+
+
+def _lines_of(region: Block) -> Source | None:
+    lines = [*dict.fromkeys(op.source for op in region.walk() if op.source)]
+    return lines[0]._replace(others=tuple(lines[1:])) if lines else None
 
 
 class _Launcher(Cloner):
@@ -81,10 +87,7 @@ class _Launcher(Cloner):
                     [cloner[x] for x in step.operands],
                     [*map(dims.symbol, step.kernel.sizes)],
                 )
-                first_line, *others = dict.fromkeys(
-                    op.source for op in own.values() if op.source
-                ) or [None]
-                with graph.changed(source=first_line and first_line._replace(others=tuple(others))):
+                with graph.changed(source=_lines_of(region)):
                     types = [x.type for x in outputs]
                     results = ops.launch(inputs, step.name, sizes, types, failures)
             cloner.values.update(zip(outputs, results, strict=True))

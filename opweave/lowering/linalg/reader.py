@@ -118,7 +118,7 @@ class _Reader:
         self.values[arguments[-1]] = initial
         checks: list[tuple[Scalar, int]] = []
         values = [self.values[x] for x in self.read(block, loops, checks)]
-        outer = tuple(loops[d] for d in maps[-1])
+        outer = tuple(loops[d] for d in maps[-1] if d is not None)
         offset = scalar.as_index(values[1]) if len(values) > 1 else offset_of(outer)
         result = op.results[0]
         stage = Stage("map", _memory(result), tuple(loops), offset, values[0], checks=tuple(checks))

@@ -135,7 +135,7 @@ class _Writer:
         loops, reduced = stage.loops, stage.inner if stage.kind == "reduce" else ()
         kept = [loop.dim for loop in loops if loop not in reduced]
         axes: dict[Size, Any] = {loop.dim: ir.AffineDimExpr.get(i) for i, loop in enumerate(loops)}
-        extents = {loop.dim: loop.extent for loop in loops}
+        extents: dict[Size, Size] = {loop.dim: loop.extent for loop in loops}
 
         def is_plain(load: Scalar) -> bool:
             pairs = zip(load.indices, load.detail.shape, strict=True)

@@ -124,6 +124,6 @@ class _Pusher(Cloner):
 def push(
     block: Block, args: Sequence[Value], tangents: Tangents, wanted: Sequence[bool]
 ) -> tuple[Sequence[Value], list[Value]]:
-    """Emits `block`, and returns its outputs and their tangents. Those not `wanted` mean nothing."""
+    """Emits `block`, and returns its outputs and their tangents, valid where `wanted`."""
     outputs, found = _Pusher().run(block, args, tangents, wanted)
     return outputs, [*map(dense, found, outputs)]

@@ -89,7 +89,7 @@ def _unwind(
 def _in_segments(
     outer: Linearization, op: Op, initial: Sequence[Value], trips: Size, given: Tangents
 ) -> Iterable[tuple[Value, Value]]:
-    """Differentiates the loop as about sqrt(trips) inner loops, so that no tape is longer than that."""
+    """Differentiates the loop as about sqrt(trips) inner loops, so no tape is longer."""
     root = ops.sqrt(ops.cast(ops.size(trips), DType.float64))
     length = _as_dim(ops.cast(root, DType.int64) + 1, "segment")
     body = Replay({}, is_repeat=True)

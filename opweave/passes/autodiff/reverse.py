@@ -195,7 +195,7 @@ class Linearization(Replay):
 def linearize(
     block: Block, args: Sequence[Value], wrt: Sequence[int], is_repeat: bool = False
 ) -> tuple[list[Value], Callable[[Tangents], list[Value]]]:
-    """Emits `block`, and returns its outputs and the function that emits the cotangents of `wrt`."""
+    """Emits `block`, and returns its outputs and what emits the cotangents of `wrt`."""
     run = Linearization({}, [block.args[i] for i in wrt], is_repeat)
 
     def pullback(cotangents: Tangents) -> list[Value]:
