@@ -109,6 +109,15 @@ class _BlockPlanner:
         paired = in_place or op.definition is ops.while_op
         return list(zip(op.operands, op.results, strict=False)) if paired else []
 
+    def _origin(self, x: Value) -> Value:
+        """The value inside or outside a region that `x` is an in-place change of."""
+        while (x := _base(x)).op and x.block is not self.block and x not in self.homes:
+            tied = [operand for operand, result in self._ties(x.op) if result is x]
+            if not tied:
+                break
+            x = tied[0]
+        return x
+
     def _kernel(self, op: Op) -> Kernel:
         kernel = self.shared.kernels.get(op.kernel)
         found = [(x.dtype.bits, x.type.size) for x in (*op.operands, *op.results)]
@@ -321,13 +330,24 @@ class _BlockPlanner:
         planner = _BlockPlanner(self.shared, region, self.known, targets)
         for argument, home in zip(region.args, state, strict=True):
             planner.settle(argument, home, -1)
+        for x in region.captures():
+            planner.settle(_base(x), self.home(x), -1)
         steps = planner.plan()
         for home, owner, busy_until in before:
             home.owner, home.busy_until = owner, busy_until
         return steps
 
     def _plan_cond(self, op: Op, position: int) -> None:
-        targets = [self.place(x, position) for x in op.results]
+        targets: list[Storage] = []
+        for number, x in enumerate(op.results):
+            # A result that a branch makes by changing a dying value, or by keeping it, stays there.
+            sources = [self._origin(region.outputs[number]) for region in op.regions]
+            homes = (
+                self.homes[source] for source in sources if source in set(map(_base, op.captures))
+            )
+            free = (h for h in homes if h.owner is self.block and h.busy_until <= position)
+            home = next((h for h in free if h not in targets), None)
+            targets.append(self.settle(x, home, position) if home else self.place(x, position))
         condition, *_ = self.shared.use(self.home(op.operands[0]), *targets)
         self.steps.append(plan.Branch(condition, *(self._nested(r, targets) for r in op.regions)))
 

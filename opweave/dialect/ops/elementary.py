@@ -89,8 +89,7 @@ def acos(x: Scalar) -> Scalar:
     return apply("math.acos", x)
 
 
-asin.derivative()(lambda d, x, out: d * cos(x))
-cos.derivative()(lambda d, x, out: -d * rsqrt((1 - x) * (1 + x)))
+acos.derivative()(lambda d, x, out: -d * rsqrt((1 - x) * (1 + x)))
 
 
 @elementwise(FLOATS)

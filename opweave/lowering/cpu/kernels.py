@@ -4,6 +4,8 @@ from typing import Any
 
 from opweave.dialect.scalar import Loop
 from opweave.dims import Size
+from opweave.dtypes import DType
+from opweave.errors import DeviceError
 from opweave.lowering.cpu import contraction
 from opweave.lowering.cpu.frame import Frame, Launching, steps_of
 from opweave.lowering.cpu.pipeline import schedule_pipeline
@@ -46,6 +48,9 @@ def _cost(kernel: Kernel, lane: Loop, machine: Machine) -> float:
 
 def emit_kernel(module: Any, name: str, kernel: Kernel, machine: Machine) -> Launching:
     kernel = expand_math(normalize(kernel))
+    uses_f16 = any(node.dtype is DType.float16 for stage in kernel.stages for node in stage.nodes)
+    if uses_f16 and machine.is_x86 and "+f16c" not in machine.features:
+        raise DeviceError("this CPU has no F16C instructions, so it cannot compute with f16")
     frame, kind = Frame(module, name, kernel, machine), kernel.stages[0].kind
     inner = {loop for stage in kernel.stages for loop in stage.inner}
     outer = [loop for loop in kernel.loops if loop not in inner]

@@ -8,14 +8,16 @@ not read is dead, and `liveness` removes its tape.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from opweave import dims
 from opweave.dialect import graph, ops
 from opweave.dialect.cloning import fresh_dim
 from opweave.dialect.definition import Tangents
-from opweave.dialect.graph import Op
+from opweave.dialect.graph import Block, Op, producer
 from opweave.dialect.promotion import dense
 from opweave.dialect.value import Value
 from opweave.dims import Size
@@ -41,49 +43,110 @@ def _count(replay: Replay, op: Op, initial: Sequence[Value]) -> tuple[list[Value
     return results, count
 
 
-def _record(
-    replay: Replay, op: Op, initial: Sequence[Value], trips: Size
-) -> tuple[list[Value], list[Value]]:
-    """Runs the loop, and returns its results and its tapes."""
+def _overwrites(body: Block) -> dict[int, Op]:
+    """The state that a trip changes only by replacing one box of it, with the op that does."""
+    local = {name for op in body.ops for name in op.binds}
+    updates = ((i, producer(x, ops.update_slice)) for i, x in enumerate(body.outputs))
+    return {
+        i: op
+        for i, op in updates
+        if op and op.operands[0] is body.args[i] and not dims.symbols(*op.operands[1].shape) & local
+    }
+
+
+class _Saver(Replay):
+    """Reads what each overwrite replaces, just before it does."""
+
+    def __init__(self, replay: Replay, overwrites: Iterable[Op]) -> None:
+        super().__init__(replay.values, replay.is_repeat)
+        self.saved: dict[Op, list[Value]] = {op: [] for op in overwrites}
+
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op in self.saved:
+            state, part, *starts = operands
+            self.saved[op] = [ops.dynamic_slice(state, starts, op.steps, part.shape), *starts]
+        return super().visit(op, operands)
+
+
+@dataclass
+class _Recording:
+    """A loop's results, and for each piece of state the tapes that give it back at any trip.
+
+    Of state that is overwritten a box at a time, only the box and its place are taped. The
+    backward loop starts from the result and undoes a trip at a time.
+    """
+
+    trips: Size
+    results: list[Value]
+    tapes: list[list[Value]]
+
+
+def _record(replay: Replay, op: Op, initial: Sequence[Value], trips: Size) -> _Recording:
+    body, count = op.regions[1], len(initial)
+    overwrites = _overwrites(body)
+    taped = [
+        overwrites[i].operands[1:] if i in overwrites else [x] for i, x in enumerate(body.args)
+    ]
 
     def step(trip: Value, *values: Value) -> list[Value]:
-        state, tapes = values[: len(initial)], values[len(initial) :]
-        written = [ops.with_row(tape, trip, x) for tape, x in zip(tapes, state, strict=True)]
-        return [*replay.inline(op.regions[1], state), *written]
+        state, saver = values[:count], _Saver(replay, overwrites.values())
+        tapes = _grouped(values[count:], taped)
+        # Taped first, so that the body is still the last reader of its state.
+        for i in (i for i in range(count) if i not in overwrites):
+            tapes[i] = [ops.with_row(tapes[i][0], trip, state[i])]
+        after = saver.inline(body, state)
+        for i, update in overwrites.items():
+            rows = zip(tapes[i], saver.saved[update], strict=True)
+            tapes[i] = [ops.with_row(tape, trip, row) for tape, row in rows]
+        return [*after, *itertools.chain(*tapes)]
 
-    blank = [ops.empty(x.type.with_shape([trips, *x.shape])) for x in initial]
+    blank = [ops.empty(x.type.with_shape([trips, *x.shape])) for x in itertools.chain(*taped)]
     results = ops.repeat(trips, [*initial, *blank], step)
-    return results[: len(initial)], results[len(initial) :]
+    return _Recording(trips, results[:count], _grouped(results[count:], taped))
+
+
+def _grouped(values: Sequence[Value], like: Sequence[Sequence[Value]]) -> list[list[Value]]:
+    rest = iter(values)
+    return [[next(rest) for _ in group] for group in like]
 
 
 def _unwind(
-    outer: Linearization, op: Op, tapes: Sequence[Value], given: Tangents
+    outer: Linearization, op: Op, recording: _Recording, given: Tangents
 ) -> Iterable[tuple[Value, Value]]:
-    """The backward loop, whose state is the cotangents of the forward state and of the captures."""
-    body, trips = op.regions[1], tapes[0].shape[0]
+    """The backward loop. It carries the cotangents of the state and of the captures."""
+    body, overwrites = op.regions[1], _overwrites(op.regions[1])
     carried = [i for i, x in enumerate(op.results) if x in outer.varied]
     captured = [x for x in body.captures() if x in outer.varied]
+    initial = [
+        [dense(given[i], op.results[i]) for i in carried],
+        [ops.widen(dense(outer.totals.pop(x, None), x)) for x in captured],
+        [recording.results[i] for i in overwrites],
+    ]
 
-    def step(trip: Value, *totals: Value) -> list[Value]:
+    def step(trip: Value, *values: Value) -> list[Value]:
+        cotangents, totals, later = _grouped(values, initial)
+        rows = [[tape[ops.size(recording.trips - 1) - trip] for tape in t] for t in recording.tapes]
+        state = [row[0] for row in rows]
+        for (i, update), after in zip(overwrites.items(), later, strict=True):
+            state[i] = update.again(after, *rows[i])
         run = outer.inner([*(body.args[i] for i in carried), *captured])
-        state = [tape[ops.size(trips - 1) - trip] for tape in tapes]
         run.forward(body, state)
-        after = dict(zip(carried, totals, strict=False))
-        so_far = dict(zip(captured, totals[len(carried) :], strict=True))
-        found = run.backward(body, [after.get(i) for i in range(len(state))], so_far)
+        seeds, so_far = (
+            dict(zip(carried, cotangents, strict=True)),
+            dict(zip(captured, totals, strict=True)),
+        )
+        wide = {x: so_far.pop(x) for x in captured if x.dtype.is_half()}  # Summed in f32.
+        found = run.backward(body, [seeds.get(i) for i in range(len(state))], so_far)
+        found |= {x: total + ops.widen(dense(found.get(x), x)) for x, total in wide.items()}
         return [
             *(dense(found.get(body.args[i]), state[i]) for i in carried),
             *(found[x] for x in captured),
+            *(state[i] for i in overwrites),
         ]
 
-    initial = [dense(given[i], op.results[i]) for i in carried] + [
-        ops.zeros_like(x) for x in captured
-    ]
-    return zip(
-        [*(op.operands[i] for i in carried), *captured],
-        ops.repeat(trips, initial, step),
-        strict=True,
-    )
+    results = ops.repeat(recording.trips, [*itertools.chain(*initial)], step)
+    inputs = [*(op.operands[i] for i in carried), *captured]
+    return [(x, ops.convert(found, x.dtype)) for x, found in zip(inputs, results, strict=False)]
 
 
 def _in_segments(
@@ -115,16 +178,14 @@ def linearize_loop(
     outer: Linearization, op: Op, initial: Sequence[Value]
 ) -> tuple[Sequence[Value], Pullback]:
     if op.trips is not None and not outer.frugal:
-        results, tapes = _record(outer.plain(), op, initial, op.trips)
-        return results, lambda given: _unwind(outer, op, tapes, given)
+        recording = _record(outer.plain(), op, initial, op.trips)
+        return recording.results, lambda given: _unwind(outer, op, recording, given)
     results, count = _count(outer.plain(), op, initial)
 
     def pullback(given: Tangents) -> Iterable[tuple[Value, Value]]:
         trips = _as_dim(count, "trips") if op.trips is None else op.trips
         if outer.frugal:
             return _in_segments(outer, op, initial, trips, given)
-        return _unwind(
-            outer, op, _record(outer.plain(is_repeat=True), op, initial, trips)[1], given
-        )
+        return _unwind(outer, op, _record(outer.plain(is_repeat=True), op, initial, trips), given)
 
     return results, pullback

@@ -60,6 +60,7 @@ class Linearization(Replay):
         self.varied = set(varied)
         self.frugal = frugal  # Whether this is under a checkpoint, where loops save less.
         self.trail: list[tuple[Op, Pullback]] = []
+        self.totals: Cotangents = {}  # So far. A region takes those that it adds to in place.
 
     def forward(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
         self.varied = depends(block, self.varied, smoothly=True)
@@ -69,7 +70,7 @@ class Linearization(Replay):
         self, block: Block, cotangents: Tangents, start: Cotangents | None = None
     ) -> Cotangents:
         """The cotangents of the block's arguments and captures, added to those in `start`."""
-        found = dict(start or {})
+        self.totals = found = dict(start or {})
 
         def add(pairs: Iterable[tuple[Value, Value | None]]) -> None:
             for x, cotangent in pairs:
@@ -155,11 +156,13 @@ class Linearization(Replay):
     def _pull_cond(
         self, op: Op, active: list[Value], given: Tangents
     ) -> Iterable[tuple[Value, Value]]:
+        so_far = {x: self.totals.pop(x) for x in active if x in self.totals}
+
         def branch(region: Block) -> Block:
             def body() -> list[Value]:
                 run = self.inner(active)
                 run.forward(region)
-                found = run.backward(region, given)
+                found = run.backward(region, given, so_far)
                 return [dense(found.get(x), self[x]) for x in active]
 
             return graph.build([], body)
