@@ -356,6 +356,16 @@ def test_a_print_runs_once_although_its_region_is_computed_again(modes, capfd):
     assert [printed.count(word) for word in ("region", "trip", "branch")] == [1, 3, 1]
 
 
+def test_a_narrow_weight_in_a_long_loop_gets_every_trips_gradient():
+    def f(w):
+        def step(carry, x):
+            return carry + ops.cast(w * x, dsl.DType.float32), None
+
+        return ops.scan(step, np.float32(0), np.ones(4096, np.float16))[0]
+
+    assert dsl.grad(f)(np.array(1, np.float16)).item() == 4096
+
+
 # Prints by how many copies of the loop's state the peak memory grows, at 2,500 trips.
 PEAK = """
 import re, sys
@@ -368,7 +378,8 @@ def total(x):
 
 def loop(x, ts):
     trips = ops.cast(total(ts), dsl.DType.int64)
-    return total(ops.while_loop([0, x], lambda i, y: i < trips, lambda i, y: [i + 1, ops.sin(y)])[1])
+    _, y = ops.while_loop([0, x], lambda i, y: i < trips, lambda i, y: [i + 1, ops.sin(y)])
+    return total(y)
 
 def scan(x, ts):
     return total(ops.scan(lambda y, t: (ops.sin(y * t), total(y)), x, ts)[1] ** 2)
