@@ -22,7 +22,7 @@ Tree = Any
 
 OPTIMIZER = optim.AdamW(betas=(0.9, 0.99), weight_decay=0.01)
 MAX_GRAD_NORM = 1.0
-WARMUP_STEPS = 20
+WARMUP_STEPS = 60  # A shorter one is unstable enough to amplify rounding a thousandfold.
 DECAY_STEPS = 500
 
 

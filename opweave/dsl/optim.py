@@ -66,7 +66,7 @@ def _leaves_like(params: Tree, name: str, tree: Tree) -> list[Value]:
     """The leaves of `tree`, which must have the nesting and the shapes of `params`."""
     paths, expected, structure = optree.tree_flatten_with_path(params)
     try:
-        found = structure.flatten_up_to(tree)
+        found: list[Any] = structure.flatten_up_to(tree)
     except ValueError:
         raise ArgumentError(
             f"{name} must be nested as params, {structure}, not {optree.tree_structure(tree)}"
@@ -170,7 +170,8 @@ class Optimizer(abc.ABC):
                         f"step works in place, but {_label(name, path)} is not a buffer",
                         "Make buffers with optim.buffers, or get new tensors from update.",
                     )
-        optree.tree_map(ops.buffer_store, (params, state), self.update(params, grads, state, lr))
+        targets: Tree = params, state
+        optree.tree_map(ops.buffer_store, targets, self.update(params, grads, state, lr))
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
-
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite, wrapper
 from opweave.dialect.types import Shape, TensorType
@@ -23,6 +21,7 @@ __all__ = ["dropout", "fold_in", "random_bits", "random_int", "random_normal", "
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _KEY_PARITY = 0x1BD11BDA
+_FRACTION_BITS = {DType.bfloat16: 7, DType.float16: 10, DType.float32: 23, DType.float64: 52}
 
 Words = tuple[Value, Value]  # The high and the low half of 64 bits, as u32.
 
@@ -89,7 +88,7 @@ def random_bits(key: Value, shape: Shape, dtype: DType = DType.uint32) -> Value:
 def random_uniform(key: Value, shape: Shape, dtype: DType = DType.float32) -> Value:
     """Floats spread evenly over [0, 1). `key` is a rank-0 integer."""
     promotion.check_dtype(TensorType(dtype, shape), FLOATS, "the result")
-    digits = int(ml_dtypes.finfo(dtype.to_numpy()).nmant)  # With more, one could round up to 1.
+    digits = _FRACTION_BITS[dtype]  # With more, a number could round up to 1.
     fraction = _fraction(_bits(key, shape, dtype.bits), digits, compute_dtype(dtype))
     return ops.convert(fraction, dtype)
 
@@ -124,7 +123,7 @@ def random_int(key: Any, shape: Sequence[DimLike], low: Any, high: Any) -> Value
     low, high = ops.convert(low, DType.int64), ops.convert(high, DType.int64)
     ops.check(low < high, "random_int: low must be less than high")
     offset = random_bits(key, shape, DType.uint64) % ops.convert(high - low, DType.uint64)
-    return low + ops.convert(offset, DType.int64)
+    return ops.convert(offset, DType.int64) + low  # type: ignore[no-any-return]
 
 
 @composite()
@@ -137,4 +136,4 @@ def dropout(input: Value, key: Value, p: float = 0.5) -> Value:
     if p in (0, 1):
         return ops.zeros_like(input) if p else input
     scaled = ops.convert(ops.widen(input) * (1 / (1 - p)), input.dtype)
-    return ops.where(bits >= threshold, scaled, 0)  # type: ignore[no-any-return]
+    return ops.where(bits >= threshold, scaled, 0)
