@@ -308,22 +308,13 @@ class _Writer:
         self.let(f"{x}[{':, ' * self.axis(x)}::-1]")
 
     def slice(self, x):
+        anywhere = ": : 1: :-1 ::2 1::3 ::-1 ::-2 0 at".split()
+        # On a symbolic axis, a slice of fixed length is not clamped as NumPy's is.
         parts = [
-            ":",
-            ":",
-            "1:",
-            ":-1",
-            "::2",
-            "1::3",
-            "::-1",
-            "::-2",
-            ":3",
-            "-2:",
-            "2:5",
-            "0",
-            "at",
+            self.rng.choice(anywhere + [":3", "-2:", "2:5"] * (len(set(sizes)) == 1))
+            for sizes in self.shape(x)[: self.axis(x) + 1]
         ]
-        self.let(f"{x}[{', '.join(self.rng.choice(parts) for _ in range(self.axis(x) + 1))}]")
+        self.let(f"{x}[{', '.join(parts)}]")
 
     def roll(self, x):
         skipped = ":, " * (axis := self.axis(x))
@@ -545,7 +536,7 @@ def _smaller(program):
         if found := re.match(r" *\[?(?:_, )?(v\d+)", lines[i]):
             for other in dict.fromkeys([*re.findall(r"\b[xv]\d+", lines[i])[1:3], "x0"]):
                 swap = functools.partial(re.sub, rf"\b{found[1]}\b", other)
-                rest = lines[:i] + [*map(swap, lines[end:])]
+                rest = [*lines[:i], *map(swap, lines[end:])]
                 yield replace(program, lines=rest, outputs=[*map(swap, outputs)])
 
 

@@ -188,5 +188,5 @@ def test_a_subgraph_stores_in_program_order():
 
 def test_loading_a_buffer_that_is_not_an_argument_is_refused():
     buffer = dsl.Buffer(np.zeros(2, np.float32))
-    with pytest.raises(TypeError, match="(?i)buffer"):
+    with pytest.raises(TypeError, match=r"(?i)buffer"):
         dsl.graph(lambda: ops.buffer_load(buffer))()

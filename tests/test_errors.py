@@ -178,6 +178,13 @@ def test_rebind_is_checked_at_run_time():
     assert raised.value.source.line == f.__code__.co_firstlineno + 1
 
 
+def test_a_size_that_turns_out_negative_is_refused():
+    f = dsl.graph(lambda x: ops.broadcast_to(1.0, [x.shape[0] - 4]), inputs=["f32[n]"])
+    with pytest.raises(ValueError, match="n is 3"):
+        f(X[:, 0])
+    assert f(X.ravel()).shape == (8,)
+
+
 @pytest.mark.parametrize("size", [2**20, 2**22, 2**31])
 def test_a_result_too_large_for_any_machine_is_a_memory_error(size):
     f = dsl.graph(lambda x: ops.broadcast_to(1.0, [x.shape[0]] * 3), inputs=["f32[n, 0]"])

@@ -240,7 +240,7 @@ def test_a_row_without_keys_is_nan_in_softmax_and_zero_in_attention(rows):
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (0, 0), (1, 1)])
 def test_sizes_zero_and_one(shape, symbolic):
     def cases(x):
-        return [x + 1, x @ x.T, x.T @ x, x[::-1], x[2:5], x[-2:], x[::2]]
+        return [x + 1, x @ x.T, x.T @ x, x[::-1], x[2:], x[:-1], x[::2]]
 
     def f(x):
         return [*cases(x), ops.sum(x, 0), ops.cumsum(x), ops.softmax(x), ops.concat([x, x])]
@@ -250,6 +250,13 @@ def test_sizes_zero_and_one(shape, symbolic):
     found = dsl.graph(f, inputs=["f32[m, n]" if symbolic else None])(x)
     for got, want in zip(found, expected, strict=True):
         assert_array_equal(np.asarray(got), want, strict=True)
+
+
+def test_a_slice_of_fixed_length_must_fit_a_symbolic_axis():
+    f = dsl.graph(lambda x: x[2:5], inputs=["i64[n]"])
+    assert f(np.arange(5)).tolist() == [2, 3, 4]
+    with pytest.raises(IndexError, match="n is 4"):
+        f(np.arange(4))
 
 
 def test_a_sum_of_nothing_is_written_beside_an_empty_sibling():

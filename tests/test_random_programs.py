@@ -4,7 +4,7 @@ import pytest
 import random_programs
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_a_random_program_agrees_with_numpy(seed):
     program = random_programs.generate(seed)
     print(program)

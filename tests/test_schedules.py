@@ -70,6 +70,12 @@ def test_a_schedule_at_odd_sizes(machine, name, symbolic):
     random_programs.check(program_of(name, "f32", symbolic))
 
 
+@pytest.mark.parametrize("width", [1, 131])
+def test_causal_attention_skips_no_block_of_an_epilogue_as_large_as_its_scores(width):
+    inputs, result = {"x": [131, 8], "v": [131, width]}, "ops.attention(x, x, v, None, True) - v.T"
+    random_programs.check(random_programs.Program(0, "f32", inputs, [{}], [], [result]))
+
+
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f64"])
 @pytest.mark.parametrize("name", ["map", "rows", "packed"])
 def test_a_schedule_in_other_floats(machine, name, dtype):

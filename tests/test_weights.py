@@ -68,10 +68,10 @@ def test_the_padding_of_a_packed_weight_is_out_of_range():
 
 
 def test_a_read_only_mapping_is_not_copied(tmp_path):
-    np.save(tmp_path / "w.npy", whole(50, 50, seed=4))
+    np.save(tmp_path / "w.npy", whole(500, 500, seed=4))
     w = np.load(tmp_path / "w.npy", mmap_mode="r")
     f = dsl.graph(lambda x: x + w)
-    assert_array_equal(f(whole(50)), whole(50) + w)
+    assert_array_equal(f(whole(500)), whole(500) + w)
     assert any(np.shares_memory(form, w) for form in weights._forms.values())
 
 
@@ -131,5 +131,7 @@ def test_named_weights_are_supplied_and_checked():
 
 
 def test_the_ir_does_not_depend_on_the_values_of_weights():
-    texts = {dsl.graph(lambda x, w=whole(64, 64, seed=i): x @ w).mlir(whole(64)) for i in range(2)}
-    assert len(texts) == 1
+    def text(w):
+        return dsl.graph(lambda x: x @ w).mlir(whole(64))
+
+    assert text(whole(64, 64)) == text(whole(64, 64, seed=1))
