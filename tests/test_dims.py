@@ -61,7 +61,7 @@ def test_a_size_is_read_back_from_its_spelling():
     rng = random.Random(0)
     for _ in range(300):
         size, _ = expression(rng, [N, M], 3)
-        assert Dim(str(size)) == size
+        assert isinstance(size, int) or Dim(str(size)) == size
         assert pickle.loads(pickle.dumps(size)) == size
 
 

@@ -1,5 +1,7 @@
 """Each CPU schedule on each kind of vector unit, and what fusion and the planner promise."""
 
+import contextlib
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -62,6 +64,13 @@ def machine(request, monkeypatch):
         pytest.skip(f"this CPU cannot run {request.param} code")
     compiling.support_library()  # It is loaded once, and later tests should get the host's.
     monkeypatch.setattr(Machine, "host", staticmethod(lambda: chosen))
+    return request.param
+
+
+def refused_on_sse(machine, uses_f16):
+    if machine == "sse" and uses_f16:
+        return pytest.raises(ValueError, match="no F16C")
+    return contextlib.nullcontext()
 
 
 @pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
@@ -79,19 +88,22 @@ def test_causal_attention_skips_no_block_of_an_epilogue_as_large_as_its_scores(w
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f64"])
 @pytest.mark.parametrize("name", ["map", "rows", "packed"])
 def test_a_schedule_in_other_floats(machine, name, dtype):
-    random_programs.check(program_of(name, dtype, symbolic=False))
+    with refused_on_sse(machine, dtype == "f16"):
+        random_programs.check(program_of(name, dtype, symbolic=False))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
 def test_rounding_needs_no_special_instructions(machine, dtype):
     x = np.arange(-9, 9, 0.25).astype(dtype)
-    found = dsl.graph(lambda x: [ops.floor(x), ops.round(x), ops.trunc(x), x % 2])(x)
-    assert_array_equal(found, [np.floor(x), np.rint(x), np.trunc(x), x % dtype(2)])
+    with refused_on_sse(machine, dtype is np.float16):
+        found = dsl.graph(lambda x: [ops.floor(x), ops.round(x), ops.trunc(x), x % 2])(x)
+        assert_array_equal(found, [np.floor(x), np.rint(x), np.trunc(x), x % dtype(2)])
 
 
 def test_every_cast_has_code(machine):
     x = np.arange(37)
     arrays = [x.astype(dtype) for dtype in ("f2", ml_dtypes.bfloat16, "f8", "i1", "u4", "i8", "u8")]
+    arrays = arrays[1:] if machine == "sse" else arrays  # It has no f16.
     dtypes = [DType.from_numpy(array.dtype) for array in arrays]
     found = dsl.graph(lambda xs: [ops.cast(x, dtype) for x in xs for dtype in dtypes])(arrays)
     assert all((np.asarray(y).astype(int) == x).all() for y in found)
