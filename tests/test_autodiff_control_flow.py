@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 
 from opweave import dsl
 from opweave.dsl import ops
+from opweave.runtime.plan import Allocate, Repeat
 
 
 def total(x):
@@ -175,6 +176,19 @@ def stores_in_loop(m, x):
     return m.total(m.load(buffer) ** 2)
 
 
+def overwritten_rows(m, x):
+    """Reads the buffer before and after stores that come back to the same places."""
+    buffer = m.buffer(x * x)
+
+    def body(i, y):
+        before = m.load(buffer)[(i + 1) % 3] * m.load(buffer)[i % 3]
+        m.store_at(buffer, i % 3, m.sin(before) + y)
+        return [i + 1, m.cos(y * m.total(m.load(buffer) ** 2))]
+
+    _, y = m.loop([0, x[0]], lambda i, y: m.real(i) < x[1] * 3, body)
+    return m.total(m.load(buffer) ** 2) * y
+
+
 def predicate_reads_buffer(m, x):
     buffer = m.buffer(x)
 
@@ -243,6 +257,7 @@ PROGRAMS = [
     scanned,
     stores,
     stores_in_loop,
+    overwritten_rows,
     predicate_reads_buffer,
     descent,
     *map(checkpointed, [growth, nested_loops, scanned, stores_in_loop, descent]),
@@ -260,6 +275,8 @@ CASES = [
     (branch_in_loop, "fr"),
     (scanned, "rf"),
     (checkpointed(growth), "rr"),
+    (overwritten_rows, "rr"),
+    (checkpointed(overwritten_rows), "r"),
     (branch, "rfr"),
 ]
 
@@ -364,6 +381,37 @@ def test_a_narrow_weight_in_a_long_loop_gets_every_trips_gradient():
         return ops.scan(step, np.float32(0), np.ones(4096, np.float16))[0]
 
     assert dsl.grad(f)(np.array(1, np.float16)).item() == 4096
+
+
+def _gradient_steps(f):
+    return dsl.graph(dsl.grad(f, (0, 1)), inputs=["f32[8]", "f32[n, 8]"]).compile()._plan.steps
+
+
+def test_a_loop_that_stores_one_row_saves_only_that_row():
+    def f(w, xs):
+        buffer = _buffer(xs)
+
+        def body(i):
+            ops.buffer_store_slice(buffer, ops.sin(ops.buffer_load(buffer)[i - 1]) * w, [i])
+            return [i + 1]
+
+        ops.while_loop([1], lambda i: i < xs.shape[0], body)
+        return total(ops.buffer_load(buffer))
+
+    shapes = [step.layout.shape for step in _gradient_steps(f) if isinstance(step, Allocate)]
+    assert max(sum(not isinstance(size, int) for size in shape) for shape in shapes) == 1
+
+
+def test_a_row_read_in_a_branch_costs_no_whole_cotangent_per_trip():
+    def f(w, xs):
+        def body(i, y):
+            return [i + 1, *ops.cond(i % 2 == 0, None, lambda: y * xs[i], lambda: y)]
+
+        return total(ops.while_loop([0, w], lambda i, y: i < xs.shape[0], body)[1])
+
+    bodies = [repr(step.body) for step in _gradient_steps(f) if isinstance(step, Repeat)]
+    assert bodies
+    assert not any("Allocate" in body for body in bodies)
 
 
 # Prints by how many copies of the loop's state the peak memory grows, at 2,500 trips.
