@@ -8,10 +8,11 @@ from table import CASES, checks
 
 REFERENCE = runpy.run_path(str(Path(__file__).parent.parent / "tools" / "op_reference.py"))
 
-# They act on the host or serve custom kernels, so they have no PyTorch reference.
+# They act on the host, serve custom kernels or draw random numbers, so PyTorch is no reference.
 TESTED_ELSEWHERE = {
     "assert_same_device", "custom", "inplace_custom", "max_over", "min_over", "print",
     "register_callback", "register_kernel", "sum_over",
+    "dropout", "fold_in", "random_bits", "random_int", "random_normal", "random_uniform",
 }  # fmt: skip
 DIFFERENTIABLE = [case for case in CASES if case.wrt]
 

@@ -5,7 +5,7 @@ from torch.nn import functional
 from opweave import dsl
 from opweave.dsl import ops
 from table import references
-from table.harness import Input, Table, f32, f64, normal, op
+from table.harness import Input, Table, f32, f64, ints, normal, op
 
 case = Table()
 IMAGE = normal(2, 9, 19, 3)
@@ -216,4 +216,12 @@ for variant, spec, kwargs in [
         [spec],
         op("rfft", **kwargs),
         lambda x, kw=kwargs: references.rfft(x, **kw),
+    )
+
+for variant, logits, targets in [
+    ("rows", normal(7, 19), ints(0, 19, 7)),
+    ("symbolic", normal("n", 19), ints(0, 19, "n")),
+]:
+    case(
+        f"cross_entropy.{variant}", [logits, targets], op("cross_entropy"), functional.cross_entropy
     )
