@@ -90,9 +90,12 @@ def _arithmetic(
     """An operator that stays symbolic between integers, and is otherwise traced."""
 
     def method(self: Dim, other: Any) -> Any:
-        if exact and isinstance(other, int | Dim):
+        divisor = (self if swap else other) if name in ("floordiv", "mod") else 0
+        if isinstance(divisor, Dim) and not is_nonnegative(divisor):
+            pass  # A quotient of dims has a size for its divisor.
+        elif exact and isinstance(other, int | Dim):
             return exact(other, self) if swap else exact(self, other)
-        if exact and hasattr(other, "__index__") and getattr(other, "shape", ()) == ():
+        elif exact and hasattr(other, "__index__") and getattr(other, "shape", ()) == ():
             if not hasattr(other, "type"):
                 return method(self, operator.index(other))
         return getattr(Dim.trace(self), f"__{'r' * swap}{name}__")(other)
@@ -215,6 +218,9 @@ class Dim:
         )
 
     __index__ = __int__
+
+    def __bool__(self) -> bool:
+        return bool(int(self))
 
     def __neg__(self) -> Size:
         return _multiply(self, -1)
@@ -362,11 +368,23 @@ def minimum(a: Size, b: Size) -> Size:
 
 
 def unclamped(size: Size) -> Size:
-    """`size` if nothing in it is small enough to be clamped: `max(n - 1, 0)` gives `n - 1`."""
-    return total(
-        product(unclamped(a.value) if isinstance(a, Clamp) else a.dim for a in monomial) * c
-        for monomial, c in terms(size).items()
-    )
+    """`size` for large values of its symbols: `max(n - 1, 0)` gives `n - 1`, and `min(n, 3)` 3."""
+
+    def resolve(atom: Atom) -> Size:
+        if isinstance(atom, Quotient):
+            return quotient(unclamped(atom.dividend), unclamped(atom.divisor))
+        if not isinstance(atom, Clamp):
+            return atom.dim
+        value = unclamped(atom.value)
+        return (
+            0
+            if all(
+                c < 0 for monomial, c in terms(value).items() if monomial or isinstance(value, int)
+            )
+            else value
+        )
+
+    return total(product(map(resolve, monomial)) * c for monomial, c in terms(size).items())
 
 
 def ceil_divide(a: Size, b: Size) -> Size:

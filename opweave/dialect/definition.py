@@ -11,10 +11,10 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from opweave import dims
-from opweave.dialect import graph, promotion
+from opweave.dialect import graph, ops, promotion
 from opweave.dialect.graph import Block, Op, scope
 from opweave.dialect.parameters import parameters_of
 from opweave.dialect.types import BufferType, TensorType, Type
@@ -40,7 +40,13 @@ def named(name: str) -> Iterator[None]:
 
 def wrapper(function: Rule) -> Rule:
     """Marks a plain function that picks or prepares ops, so that errors carry its name."""
-    return named(function.__name__)(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with named(function.__name__):
+            return promotion.assuming_long_axes(function, args, kwargs)
+
+    return cast(Rule, call)
 
 
 class Definition(Generic[Result]):
@@ -80,18 +86,18 @@ class Definition(Generic[Result]):
         return 0 if returns is None else None if hasattr(returns, "__args__") else 1
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
+        with named(self.name):
+            return promotion.assuming_long_axes(self._call, args, kwargs)
+
+    def _call(self, *args: Any, **kwargs: Any) -> Result:
         try:
-            try:
-                bound = self.signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise ArgumentError(str(error)) from None
-            bound.apply_defaults()
-            operands = self._operands(bound.arguments)
-            regions = [bound.arguments[p.name] for p in self.parameters if p.role == "region"]
-            results = self.emit(operands, self.convert(bound.arguments, operands), regions)
-        except OpweaveError as error:
-            error.op = self.name
-            raise
+            bound = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(str(error)) from None
+        bound.apply_defaults()
+        operands = self._operands(bound.arguments)
+        regions = [bound.arguments[p.name] for p in self.parameters if p.role == "region"]
+        results = self.emit(operands, self.convert(bound.arguments, operands), regions)
         returns: Any = getattr(self.signature.return_annotation, "__origin__", None)
         return returns(results) if returns else results[0] if results else None  # type: ignore[return-value]
 
@@ -148,6 +154,9 @@ class Definition(Generic[Result]):
         """The `ow.require` ops that must hold for a primitive to stay within its operands."""
         with graph.changed(blocks=[checks := Block()], source=op.source):
             self.invoke(op.operands, op.attrs, op.regions)
+            given = {size for x in op.operands for size in x.shape}
+            for size in (size for x in op.results for size in x.shape if size not in given):
+                ops.require(size, f"the size {size} is negative")
         return checks.ops
 
     def emit(

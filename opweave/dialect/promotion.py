@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Collection, Sequence
-from typing import Any
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
+import optree
 
 from opweave import dims, dtypes
 from opweave.dialect import graph, ops
@@ -16,6 +18,8 @@ from opweave.dialect.value import Value
 from opweave.dims import Dim, Size
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
+
+Result = TypeVar("Result")
 
 _SCALARS = (bool, int, float, np.number, np.bool_)
 
@@ -90,6 +94,10 @@ def promote(*operands: Any) -> list[Value]:
         strong = {i: as_value(x) for i, x in enumerate(operands) if values[i] is None}
         if strong:
             dtype = functools.reduce(dtypes.promote, (x.tensor.dtype for x in strong.values()))
+            if dtype is DType.bool and any(
+                is_weak(x) and _natural_dtype(x) is DType.int64 for x in operands
+            ):
+                dtype = DType.int64  # True + 1 is 2.
         else:
             found = {as_value(x).dtype for x in operands}
             dtype = max(found, key=lambda d: (d.is_float(), d.bits), default=DType.float32)
@@ -101,6 +109,22 @@ def promote(*operands: Any) -> list[Value]:
 
 def _here(x: Value) -> Value:
     return x if x.device == graph.scope.device else ops.transfer_to(x, graph.scope.device)
+
+
+def for_comparison(*operands: Any) -> list[Value]:
+    """As for arithmetic, but a run-time integer is not wrapped into a narrower tensor's dtype."""
+    if any(
+        isinstance(x, Value | Dim) and is_weak(x) and _natural_dtype(x) is DType.int64
+        for x in operands
+    ):
+        values = [x if is_weak(x) else as_value(x) for x in operands]
+        operands = tuple(
+            ops.cast(x, DType.int64)
+            if not is_weak(x) and x.dtype.is_integral() and x.dtype.bits < 64
+            else x
+            for x in values
+        )
+    return broadcast(*promote(*operands))
 
 
 def widened(operands: Sequence[Any]) -> list[Value] | None:
@@ -116,6 +140,30 @@ def widened(operands: Sequence[Any]) -> list[Value] | None:
 def same_size(a: Size, b: Size) -> bool:
     """Whether two dims are equal unless a slice ran out; `conform` checks that at run time."""
     return a == b or dims.unclamped(a) == dims.unclamped(b)
+
+
+def assuming_long_axes(
+    op: Callable[..., Result], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Result:
+    """Calls `op`. If shapes do not fit, tries again as if no slice had run past its axis.
+
+    `x[:3]` of a symbolic axis has `min(n, 3)` elements. Where 3 are needed, that is checked at run
+    time rather than refused.
+    """
+
+    def settled(x: Any) -> Any:
+        shape = [*map(dims.unclamped, x.shape)] if isinstance(x, Value) else None
+        return x if shape is None or x.is_buffer or x.shape == shape else ops.rebind_op(x, shape)
+
+    try:
+        return op(*args, **kwargs)
+    except ShapeError:
+        leaves, tree = optree.tree_flatten((args, kwargs))
+        changed = [*map(settled, leaves)]
+        if all(map(operator.is_, leaves, changed)):
+            raise
+    args, kwargs = tree.unflatten(changed)
+    return op(*args, **kwargs)
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:

@@ -63,13 +63,13 @@ def merge_permutes(outer: Op) -> Value | None:
 @folds.rule(ops.slice_op)
 def drop_whole_slice(op: Op) -> Value | None:
     (x,) = op.operands
-    whole = x.shape == op.shape and not any(op.starts) and set(op.steps) <= {1}
+    whole = x.shape == op.shape and set(op.starts) <= {0} and set(op.steps) <= {1}
     return x if whole else None
 
 
 @folds.rule(ops.pad)
 def drop_empty_padding(op: Op) -> Value | None:
-    return None if any(op.paddings) else op.operands[0]
+    return op.operands[0] if set(op.paddings) <= {0} else None
 
 
 @folds.rule(ops.concat)

@@ -11,7 +11,16 @@ from opweave.passes.decompose import decompose
 from opweave.passes.liveness import prune
 from opweave.passes.nest import Nest
 from opweave.passes.registry import function_pass
-from opweave.passes.roots import CHECKED, IN_PLACE, ORDERED, REDUCTIONS, VIEWS, Roots, is_free
+from opweave.passes.roots import (
+    CHECKED,
+    IN_PLACE,
+    ORDERED,
+    REDUCTIONS,
+    VIEWS,
+    Roots,
+    can_inline,
+    is_free,
+)
 from opweave.passes.weights import prepare_weights
 
 MOST_OPS = 256  # Per kernel, to keep the time that LLVM takes linear in the program's size.
@@ -64,6 +73,8 @@ def partition(block: Block, fuse: bool = True) -> list[Op | Group]:
             tree, leaves = _tree(op, roots)
             ready = max((made_at.get(x, -1) for x in leaves), default=-1)
             siblings = {read_at[x] for x in leaves if x in read_at and x.type.size == _size(op)}
+            if can_inline(op):  # It is likely to be read together with what came just before.
+                siblings.add(position - 1)
             for position in [ready, *sorted(siblings)] if fuse else ():
                 group = steps[position] if position > closed and position >= ready else None
                 if isinstance(group, Group) and _has_room(group, tree, leaves):

@@ -40,7 +40,11 @@ class Box:
     def read(self, x: Value) -> Value:
         if any(isinstance(start, Value) for start in self.starts):
             x = ops.dynamic_slice(x, self.start_values(), self.steps, self.counts)
-        elif x.shape != self.counts or any(self.starts) or set(self.steps) - {1}:
+        elif (
+            x.shape != self.counts
+            or any(start != 0 for start in self.starts)
+            or set(self.steps) - {1}
+        ):
             x = ops.slice_op(x, self.starts, self.steps, self.counts)
         return x if x.shape == self.shape else ops.reshape(x, self.shape)
 
@@ -121,6 +125,10 @@ def _range(bounds: slice, out_dim: Any, size: Size, clamp: bool) -> tuple[Size |
     else:
         begin = (0 if step > 0 else size - 1) if start is None else _from_end(start, size)
         end = (size if step > 0 else -1) if stop is None else _from_end(stop, size)
+        if clamp and all(isinstance(bound, int | None) for bound in (start, stop)):
+            low, high = (0, size) if step > 0 else (-1, size - 1)
+            begin = dims.maximum(begin, low) if step > 0 else dims.minimum(begin, high)
+            end = dims.minimum(end, high) if step > 0 else dims.maximum(end, low)
         span = dims.maximum(end - begin if step > 0 else begin - end, 0)
         length = dims.ceil_divide(span, abs(step))
     if wanted is not None and wanted != length:

@@ -3,6 +3,7 @@
 import math
 
 from opweave.dialect.elementwise import elementwise
+from opweave.dialect.promotion import for_comparison
 from opweave.dialect.scalar import FALSE, Scalar, select
 from opweave.dtypes import ALL, BOOLS, INTEGERS, NUMBERS, DType
 from opweave.errors import DTypeError
@@ -14,25 +15,25 @@ __all__ = [
 ]  # fmt: skip
 
 
-@elementwise(ALL)
+@elementwise(ALL, prepare=for_comparison)
 def equal(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether each pair of elements is equal. NaN equals nothing."""
     return lhs.eq(rhs)
 
 
-@elementwise(ALL)
+@elementwise(ALL, prepare=for_comparison)
 def not_equal(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether each pair of elements differs."""
     return lhs.ne(rhs)
 
 
-@elementwise(ALL)
+@elementwise(ALL, prepare=for_comparison)
 def greater(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether `lhs > rhs`, for each pair of elements."""
     return lhs > rhs
 
 
-@elementwise(ALL)
+@elementwise(ALL, prepare=for_comparison)
 def greater_equal(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether `lhs >= rhs`, for each pair of elements."""
     return lhs >= rhs

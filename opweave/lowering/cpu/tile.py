@@ -5,7 +5,7 @@ tile. Its temporaries are rows of `block` lanes in scratch memory.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 from opweave import dims
 from opweave.dialect.scalar import Loop, Memory, Scalar
@@ -189,7 +189,7 @@ class Tile:
         self.frame.values.update({row: start, self.lane: first})
         for place, offset, rows, inward in copies:
             at = self.frame.at()
-            outside = at.pointer(place, offset), at.index(stride(offset, self.lane) or 0)
+            outside = at.pointer(place, offset), at.index(cast(Size, stride(offset, self.lane)))
             if inward:
                 self.code.call(TRANSPOSE, *outside, rows, self.block, last - first, stop - start)
             else:

@@ -15,7 +15,7 @@ from opweave.passes.decompose import decompose
 from opweave.passes.fuse import Group, group_into_kernels, partition
 from opweave.passes.kernel import Kernel
 from opweave.passes.registry import register_pass, rewrite_functions
-from opweave.passes.roots import ALIASES, Roots
+from opweave.passes.roots import Roots
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Launcher(Cloner):
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.definition is ops.fusion:
             return self._launch(op.regions[0], operands)
-        if op.definition in ALIASES:
+        if op.results:
             self._require(op)
         return self.copy(op, operands)
 

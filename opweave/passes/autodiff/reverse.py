@@ -116,7 +116,7 @@ class Linearization(Replay):
             )
         elif definition is ops.checkpoint:
             results, pullback = (
-                self.plain().inline(op.regions[0]),
+                self.plain().visit(op, operands),
                 lambda g: self._pull_checkpoint(op, active, g),
             )
         else:
