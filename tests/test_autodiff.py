@@ -337,3 +337,21 @@ def test_errors_name_their_cause(call, error, message):
 def test_a_callback_needs_no_rule_behind_stop_gradient():
     gradient = dsl.grad(lambda x: _on_host(ops.stop_gradient(x)) * x[0])
     assert_allclose(gradient(X), [28, 0, 0])
+
+
+def test_custom_vjp_passes_keyword_only_arguments_on():
+    f = dsl.custom_vjp(lambda a, *, scale=1.0: a * scale)
+    f.defvjp(lambda a, scale=1.0: (a * scale, None), lambda _, g: (g,))
+    assert dsl.graph(lambda a: f(a, scale=5.0))(np.ones(2)).tolist() == [5, 5]
+
+
+def test_a_carry_or_a_forward_rule_of_another_structure_is_refused():
+    def renaming(carry, x):
+        return {"z": carry["p"], "a": carry["q"] + x}, None
+
+    with pytest.raises(ValueError, match="the carry changes"):
+        dsl.graph(lambda x: ops.scan(renaming, {"p": x[0], "q": x[0]}, x))(np.ones(3))
+    f = dsl.custom_vjp(lambda a: {"a": a, "b": a * 2})
+    f.defvjp(lambda a: ((a * 2, a), None), lambda _, g: (g["a"],))
+    with pytest.raises(ValueError, match="the forward rule"):
+        dsl.grad(lambda a: f(a)["a"])(1.0)

@@ -252,11 +252,31 @@ def test_sizes_zero_and_one(shape, symbolic):
         assert_array_equal(np.asarray(got), want, strict=True)
 
 
-def test_a_slice_of_fixed_length_must_fit_a_symbolic_axis():
-    f = dsl.graph(lambda x: x[2:5], inputs=["i64[n]"])
-    assert f(np.arange(5)).tolist() == [2, 3, 4]
-    with pytest.raises(IndexError, match="n is 4"):
+@pytest.mark.parametrize("key", np.s_[2:5, :3, 1:, :-1, -2:, ::-2, 1::3, 4:1:-1, -3:4], ids=str)
+def test_a_slice_of_a_symbolic_axis_is_cut_as_in_numpy(key):
+    f = dsl.graph(lambda x: (x[key], x[1:][key]), inputs=["i64[n]"])
+    for x in map(np.arange, range(7)):
+        assert [y.tolist() for y in f(x)] == [x[key].tolist(), x[1:][key].tolist()]
+
+
+def test_an_op_that_needs_the_whole_slice_checks_it_at_run_time():
+    f = dsl.graph(lambda x: x[2:5] @ np.ones(3, np.int64), inputs=["i64[n]"])
+    assert f(np.arange(5)).item() == 9
+    with pytest.raises(ValueError, match="n is 4"):
         f(np.arange(4))
+
+
+def test_a_negative_size_is_refused_at_run_time():
+    f = dsl.graph(lambda x: ops.broadcast_to(1.0, [x.shape[0] - 5]), inputs=["f32[n]"])
+    with pytest.raises(ValueError, match="n - 5 is negative"):
+        f(np.ones(3, np.float32))
+
+
+def test_run_time_integers_keep_their_value_beside_narrow_tensors():
+    assert dsl.graph(lambda x, s: x > s)(np.array([100], np.uint8), -1).item()
+    assert dsl.graph(lambda x: x + 1)(np.array([True])).item() == 2
+    halved = dsl.graph(lambda x: x.shape[0] // (x.shape[1] - 5), inputs=["f64[n, m]"])
+    assert halved(np.ones((5, 3))).item() == -3
 
 
 def test_a_sum_of_nothing_is_written_beside_an_empty_sibling():

@@ -330,7 +330,7 @@ class _BlockPlanner:
         planner = _BlockPlanner(self.shared, region, self.known, targets)
         for argument, home in zip(region.args, state, strict=True):
             planner.settle(argument, home, -1)
-        for x in region.captures():
+        for x in (x for x in region.captures() if not x.is_buffer):
             planner.settle(_base(x), self.home(x), -1)
         steps = planner.plan()
         for home, owner, busy_until in before:

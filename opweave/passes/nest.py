@@ -122,6 +122,8 @@ class Nest:
         orders = [stage.outer for stage in reversed(self.stages)]
         orders += [] if self.has_contraction else [stage.loops for stage in self.stages]
         for order in dict.fromkeys(orders):
+            if self.band and self.band.loop in order:
+                continue  # Part of that loop is skipped.
             if extent_of(order) == dims.product(shape) != 0:
                 yield dims.unflatten(offset_of(order), shape)
                 if op.definition is ops.permute:

@@ -13,7 +13,6 @@ import numpy as np
 import numpy.typing as npt
 import xxhash
 
-from opweave.dtypes import DType
 from opweave.errors import ArgumentError
 from opweave.runtime.array import aligned_copy, row_major
 

@@ -180,7 +180,13 @@ def linearize_loop(
     if op.trips is not None and not outer.frugal:
         recording = _record(outer.plain(), op, initial, op.trips)
         return recording.results, lambda given: _unwind(outer, op, recording, given)
-    results, count = _count(outer.plain(), op, initial)
+
+    def counted() -> list[Value]:
+        results, count = _count(outer.plain(), op, initial)
+        return [*results, count]
+
+    # Still marked, so that a further derivative is frugal too.
+    *results, count = ops.checkpoint(graph.build([], counted)) if outer.frugal else counted()
 
     def pullback(given: Tangents) -> Iterable[tuple[Value, Value]]:
         trips = _as_dim(count, "trips") if op.trips is None else op.trips
