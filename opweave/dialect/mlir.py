@@ -96,6 +96,7 @@ _FLOAT_TOKEN = re.compile(
     r'"[^"]*"|(?<![\w.%@$!-])(?:(?P<type>half|float|double)\b|(?P<literal>'
     r"f0x[0-9A-F]+|[-+]?\d+\.\d+(?:e[-+]\d+)?|[-+](?:inf|qnan|s?nan\(0x\w+\))))"
 )
+_FLOAT_HINT = re.compile(r"\.\d|f0x|inf|nan")
 _FLOAT_FORMATS = {"half": ("e", "H", 10), "float": ("f", "I", 23), "double": ("d", "Q", 52)}
 
 
@@ -128,4 +129,5 @@ def to_llvm_ir(module: Any) -> str:
         width = 8 * struct.calcsize(_FLOAT_FORMATS[kind][0])
         return f"bitcast (i{width} {_float_bits(token['literal'], kind)} to {kind})"
 
-    return _FLOAT_TOKEN.sub(respell, _mlirDialectsLLVM.translate_module_to_llvmir(module.operation))
+    lines = _mlirDialectsLLVM.translate_module_to_llvmir(module.operation).split("\n")
+    return "\n".join(_FLOAT_TOKEN.sub(respell, x) if _FLOAT_HINT.search(x) else x for x in lines)

@@ -1,7 +1,8 @@
 """Scalar expressions: what a kernel computes for one element.
 
 A `Scalar` is a node of a pure, shared DAG. Nodes are named after the `arith` or `math` op that
-they become, except for `constant`, `load`, `index`, `nonnegative` and `rarely`. Integer
+they become, except for `constant`, `load`, `index`, `nonnegative` and `rarely`. A word after
+the name is a promise about the operand, which becomes a unit attribute. Integer
 arithmetic on loop indices stays a polynomial, so that back ends can read strides from it.
 """
 

@@ -1,6 +1,8 @@
 """From a traced function to loaded machine code, through the disk cache."""
 
+import contextlib
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -40,6 +42,8 @@ def compile_function(function: Function, machine: Machine, timed: bool = False) 
     def build() -> bytes:
         from opweave.lowering.cpu import backend
 
+        # The first time, LLVM can compile this while Python runs the passes.
+        threading.Thread(target=_try_support_library).start()
         module = lowered(function, "linalg")
         return serialization.dumps(backend.compile_module(module, machine, timed))
 
@@ -57,3 +61,8 @@ def support_library() -> Library:
         return backend.compile_support(Machine.host())
 
     return load_support(lambda: cache.cached("support", Machine.host(), build))
+
+
+def _try_support_library() -> None:
+    with contextlib.suppress(Exception):  # The caller asks for it again, and gets the error then.
+        support_library()

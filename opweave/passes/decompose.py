@@ -15,7 +15,7 @@ from opweave.passes.registry import function_pass
 from opweave.passes.rewriting import rewrite
 from opweave.passes.roots import REDUCTIONS
 
-MOST_SELECTED = 4  # A concat of more operands stores each in turn, instead of selecting among all.
+MOST_SELECTED = 2  # A concat of more operands stores each in turn, instead of selecting among all.
 LONG_REDUCTION = 2**16
 PARTS = 16
 

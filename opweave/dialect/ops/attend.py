@@ -66,7 +66,7 @@ class _Scores:
         logits = self.logits()
         top = ops.stop_gradient(ops.reduce_max(logits))
         top = ops.where(top == -math.inf, 0, top)
-        weights = ops.exp(logits - top)
+        weights = ops.exp_weight(logits - top)
         total = ops.sum(weights)
         empty = 0.0 if zero_empty else math.nan
         return weights, top, ops.where(total == 0, empty, 1 / ops.where(total == 0, 1, total))
@@ -146,7 +146,7 @@ def attention_backward(
     dq, top, factor = by_query.tile(queries)
 
     def keys() -> list[Value]:
-        weights = ops.exp(by_key.logits() - top.T) * factor.T
+        weights = ops.exp_weight(by_key.logits() - top.T) * factor.T
         return [
             by_key.mix(slopes(by_key, weights, along.T), q, "d") * scale,
             by_key.mix(weights, g, "e"),
@@ -154,7 +154,7 @@ def attention_backward(
 
     results = [ops.convert(x, dtype) for x in (dq, *by_key.tile(keys))]
     if mask is not None and mask.dtype.is_float():  # A whole matrix, but only if it is asked for.
-        weights = ops.exp(by_query.logits() - top) * factor
+        weights = ops.exp_weight(by_query.logits() - top) * factor
         results.append(ops.convert(slopes(by_query, weights, along), mask.dtype))
     return results
 

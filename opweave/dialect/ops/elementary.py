@@ -8,8 +8,8 @@ from opweave.dialect.value import Value
 from opweave.dtypes import FLOATS
 
 __all__ = [
-    "acos", "atanh", "cos", "erf", "erfc", "exp", "expm1", "log", "log1p", "rsqrt", "sin", "sqrt",
-    "tanh",
+    "acos", "atanh", "cos", "erf", "erfc", "exp", "exp_weight", "expm1", "log", "log1p", "rsqrt",
+    "sin", "sqrt", "tanh",
 ]  # fmt: skip
 
 
@@ -20,6 +20,15 @@ def exp(x: Scalar) -> Scalar:
 
 
 exp.derivative()(lambda d, x, out: d * out)
+
+
+@elementwise(FLOATS)
+def exp_weight(x: Scalar) -> Scalar:
+    """`exp` for softmax: `x` is at most 0, and a result too small to be normal may become 0."""
+    return apply("math.exp nonpositive", x)
+
+
+exp_weight.derivative()(lambda d, x, out: d * out)
 
 
 @elementwise(FLOATS)

@@ -20,7 +20,7 @@ def _shifted(x: Value, axis: tuple[int, ...]) -> Value:
 @composite()
 def softmax(value: Value, axis: Axes = -1) -> Value:
     """Exponentials scaled to sum to 1 along `axis`. A row that is all `-inf` gives NaN."""
-    weights = ops.exp(_shifted(value, axis))
+    weights = ops.exp_weight(_shifted(value, axis))
     return ops.convert(weights * (1 / ops.sum(weights, axis)), value.dtype)
 
 
@@ -37,7 +37,7 @@ softmax.vjp(lambda op, g: [_softmax_slope(op, g)])  # The Jacobian is symmetric.
 def logsoftmax(value: Value, axis: Axes = -1) -> Value:
     """The logarithm of `softmax`, without its underflow."""
     shifted = _shifted(value, axis)
-    return ops.convert(shifted - ops.log(ops.sum(ops.exp(shifted), axis)), value.dtype)
+    return ops.convert(shifted - ops.log(ops.sum(ops.exp_weight(shifted), axis)), value.dtype)
 
 
 @logsoftmax.vjp

@@ -69,7 +69,7 @@ def _panel_width(frame: Frame, stage: Stage, rows: Size, packed: bool) -> int:
 
     def cost(vectors: int) -> float:
         height = min(most_rows(machine, vectors), rows if isinstance(rows, int) and rows else 99)
-        per_step = max(height * vectors, height + vectors, 8) + 1  # Products, loads or latency.
+        per_step = max(height * vectors, height + vectors, 8)  # Products, loads or latency.
         return -(-columns // (lanes * vectors)) * per_step / height
 
     choices = [

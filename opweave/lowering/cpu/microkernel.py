@@ -97,7 +97,8 @@ def _register_tile(
     each_step: Callable[[], None],
 ) -> None:
     frame, code, stage = tile.frame, tile.code, product.stage
-    width, element = lanes_of(frame.machine, stage), register_type(stage.target.dtype)
+    # LLVM splits a wide vector into registers, far more quickly than we could emit each.
+    width, element = tile.block & -tile.block, register_type(stage.target.dtype)
     columns, first = range(0, tile.block, width), frame.size(tile.first)
     # Rows past the last repeat it, so that one tile serves several heights.
     exact = isinstance(stop, int) and product.row is not getattr(frame.kernel.band, "loop", None)

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 
-from opweave.dialect.scalar import Loop
-from opweave.lowering.cpu.code import Variable
+from opweave import dims
+from opweave.dialect.scalar import Computed, Loop, Memory
+from opweave.dims import Size
+from opweave.lowering.cpu.code import Variable, bytes_of
 from opweave.lowering.cpu.evaluate import Place, combine, memory_type
 from opweave.lowering.cpu.frame import (
     EXACT_TERMS,
@@ -15,7 +17,10 @@ from opweave.lowering.cpu.frame import (
     steps_of,
     vector_width,
 )
+from opweave.lowering.loops import stride
 from opweave.passes.kernel import extent_of, offset_of
+
+CACHED_BYTES = 2**20  # A kernel that moves less finds its data in cache.
 
 
 def schedule_rows(frame: Frame, outer: Sequence[Loop], lane: Loop) -> None:
@@ -29,16 +34,47 @@ def schedule_rows(frame: Frame, outer: Sequence[Loop], lane: Loop) -> None:
                 frame.places[stage.target] = Place(
                     frame.scratch(extent_of(order), element), element, offset_of(order)
                 )
+    busiest = max(steps, key=lambda step: sum(len(s.nodes) for s in step.stages) * bool(step.loops))
     with frame.tasks(outer):
         for step in steps:
             if step.loops:
-                _sweep(frame, step, lane)
+                ahead = _streams(frame, steps, step, outer, lane) if step is busiest else []
+                _sweep(frame, step, lane, ahead)
             else:
                 frame.evaluate(at := frame.at(), step.stages, {})
                 frame.held |= at.held
 
 
-def _sweep(frame: Frame, step: Step, lane: Loop) -> None:
+def _streams(
+    frame: Frame, steps: Sequence[Step], during: Step, outer: Sequence[Loop], lane: Loop
+) -> list[tuple[Place, Size]]:
+    """What to prefetch while a row computes: the next row's inputs, and this row's outputs.
+
+    Otherwise the sweeps would take turns at waiting for memory and at arithmetic.
+    """
+    kernel = frame.kernel
+    if (
+        not outer
+        or sum(bool(s.loops) for s in steps) < 2
+        or not is_long(kernel.bytes, CACHED_BYTES)
+    ):
+        return []
+    found: dict[tuple[Memory, Size], None] = {}
+    for stage in (stage for step in steps if step.loops for stage in step.stages):
+        for load in (load for load in stage.loads() if load.detail in kernel.inputs):
+            if (down := stride(load.indices[0], outer[-1])) not in (None, 0):
+                found[load.detail, load.indices[0] + down] = None
+        if stage.target in kernel.outputs and not any(stage is own for own in during.stages):
+            found[stage.target, stage.offset] = None
+    return [
+        (frame.places[memory], offset)
+        for memory, offset in found
+        if stride(offset, lane) == 1
+        and not any(isinstance(x, Computed) for x in dims.leaves(offset))
+    ]
+
+
+def _sweep(frame: Frame, step: Step, lane: Loop, ahead: Sequence[tuple[Place, Size]]) -> None:
     code, width = frame.code, vector_width(step.stages, frame.machine, lane.extent)
     reductions = [stage for stage in step.stages if stage.initial is not None]
     initial = {s.target: frame.at().scalar(s.initial) for s in reductions if s.initial is not None}
@@ -57,7 +93,11 @@ def _sweep(frame: Frame, step: Step, lane: Loop) -> None:
         with code.loop(0, extent if in_runs else 1, run) as start:
             stop = code.minimum(start + run, extent) if in_runs else extent
             for lanes in frame.vectors(lane, start, stop, width, whole):
-                frame.evaluate(frame.at(lanes), step.stages, totals)
+                at = frame.at(lanes)
+                for place, offset in ahead:
+                    for line in range(0, width * bytes_of(place.element), 64):
+                        code.prefetch(code.offset(at.pointer(place, offset), line, "i8"), level=1)
+                frame.evaluate(at, step.stages, totals)
             for target, total in totals.items():
                 if target in exact:
                     exact[target].set(

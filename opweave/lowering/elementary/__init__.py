@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from opweave.dialect.scalar import Scalar
 from opweave.lowering.elementary.error_function import erf, erfc
-from opweave.lowering.elementary.exponential import exp, expm1, tanh
+from opweave.lowering.elementary.exponential import exp, exp_of_nonpositive, expm1, tanh
 from opweave.lowering.elementary.logarithm import atanh, log, log1p
 from opweave.lowering.elementary.power import powf
 from opweave.lowering.elementary.remainder import fmod
@@ -18,6 +18,7 @@ __all__ = ["EXPANSIONS"]
 
 EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "math.exp": exp,
+    "math.exp nonpositive": exp_of_nonpositive,
     "math.expm1": expm1,
     "math.tanh": tanh,
     "math.log": log,

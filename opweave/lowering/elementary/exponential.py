@@ -44,6 +44,14 @@ def exp(x: Scalar) -> Scalar:
     return scale(polynomial(r, (1.0, 1.0, *EXP[x.dtype])), twice_biased)
 
 
+def exp_of_nonpositive(x: Scalar) -> Scalar:
+    """A cheaper exp for x <= 0, which gives 0 in place of the smallest results."""
+    form = format_of(x)
+    lowest = -form.bias * math.log(2)  # Here the power of two has an exponent field of 0.
+    r, biased = _reduce(select(x < lowest, lowest, x), form.bias)
+    return polynomial(r, (1.0, 1.0, *EXP[x.dtype])) * form.power_of_two(biased)
+
+
 def exp_of_sum(large: Scalar, small: Scalar) -> tuple[Scalar, Scalar]:
     """The arguments of `scale` for exp(large + small), free of the sum's rounding error."""
     n, twice_biased = _count_doublings(large + small, 2 * format_of(large).bias)

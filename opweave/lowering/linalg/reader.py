@@ -89,6 +89,7 @@ class _Reader:
                 return {"sge": scalar.nonnegative(args[0] - args[1])}[predicate]
         if not name.startswith(("arith.", "math.")):
             raise KeyError(name)
+        name += " nonpositive" * ("ow.nonpositive" in op.attributes)
         name = "rarely" if "ow.rarely" in op.attributes else name
         return Scalar.make(name, scalars.dtype_of(op.result.type), args, predicate)
 

@@ -105,7 +105,8 @@ class _Body:
             )
         if node.op == "arith.bitcast" and args[0].type == type_:
             return args[0]
-        return _create(node.op, type_, args)
+        name, *promises = node.op.split()
+        return _create(name, type_, args, **{f"ow.{word}": ir.UnitAttr.get() for word in promises})
 
     def _extract(self, node: Scalar, indices: list[Any], guard: list[Any]) -> Any:
         type_, operands = _element_type(node.dtype), [self.tensors[node.detail], *indices]
