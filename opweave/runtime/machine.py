@@ -14,6 +14,8 @@ import llvmlite.binding as llvm
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
+# Strength reduction takes a third of LLVM's time, and our addresses are lifted already.
+llvm.set_option("opweave", "-disable-lsr")
 # llvmlite takes one lock around every call. Each compile here has its own LLVM context and target
 # machine, which is all that LLVM asks of threads, so the slow calls can do without.
 for _name in ("TargetMachineEmitToMemory", "RunNewModulePassManager", "ParseAssembly"):
@@ -80,10 +82,10 @@ def _target_machine(machine: Machine, effort: int, thread: int) -> Any:
         llvm.initialize_all_asmprinters()
     # Some CPUs prefer 256-bit vectors unless told otherwise, and would split ours.
     features = machine.features + ",-prefer-256-bit" * machine.has_masks
+    # Loops are scheduled already, and a particular CPU's model of them only costs compile time.
+    cpu = "x86-64-v4" if machine.has_masks else machine.cpu
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(
-        machine.cpu, features, effort, reloc="pic", codemodel="small"
-    )
+    return target.create_target_machine(cpu, features, effort, reloc="pic", codemodel="small")
 
 
 _serials = itertools.count()
