@@ -72,6 +72,15 @@ def drop_empty_padding(op: Op) -> Value | None:
     return op.operands[0] if set(op.paddings) <= {0} else None
 
 
+@folds.rule(ops.pad)
+def merge_paddings(outer: Op) -> Value | None:
+    inner = producer(outer.operands[0], ops.pad)
+    if inner is None or inner.key()[2:] != outer.key()[2:] or not inner.result.type.is_static:
+        return None
+    paddings = [a + b for a, b in zip(inner.paddings, outer.paddings, strict=True)]
+    return ops.pad(inner.operands[0], paddings, value=outer.value)  # type: ignore[no-any-return]
+
+
 @folds.rule(ops.concat)
 def drop_lone_concat(op: Op) -> Value | None:
     return op.operands[0] if len(op.operands) == 1 else None

@@ -22,6 +22,7 @@ from opweave.passes.roots import (
     is_free,
 )
 from opweave.passes.weights import prepare_weights
+from opweave.passes.winograd import use_winograd
 
 MOST_OPS = 256  # Per kernel, to keep the time that LLVM takes linear in the program's size.
 MOST_INPUTS = 32
@@ -172,4 +173,4 @@ def group_into_kernels(function: Function, fuse: bool = True) -> Function:
 @function_pass("fuse")
 def fuse(function: Function) -> list[Function]:
     """Decompose, prepare weights, and group primitives into one ow.fusion per kernel."""
-    return [group_into_kernels(part) for part in prepare_weights(decompose(function))]
+    return [*map(group_into_kernels, prepare_weights(use_winograd(decompose(function))))]

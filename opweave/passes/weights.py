@@ -19,7 +19,8 @@ from opweave.passes.roots import CHECKED, VIEWS, lane_side
 
 PANEL = 64  # Columns: a whole number of register tiles on every CPU.
 NARROWEST = 8
-SMALL_BYTES = 2**14  # A result this small is kept even if it is larger than its weights.
+GROWTH = 1.8  # How much larger than its weights a result may be: just over what Winograd's is.
+SMALL_BYTES = 2**14  # A result this small is always kept.
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,9 @@ class _Analysis:
 
     def _is_no_larger(self, x: Value) -> bool:
         weights = self.sources.get(x)
-        return bool(weights) and _bytes(x) <= max(SMALL_BYTES, sum(map(_bytes, weights or ())))
+        return bool(weights) and _bytes(x) <= max(
+            SMALL_BYTES, GROWTH * sum(map(_bytes, weights or ()))
+        )
 
     def _consider_packing(self, op: Op) -> None:
         if (found := lane_side(op)) is None:
