@@ -112,10 +112,14 @@ def cast_before_permuting(op: Op) -> Value | None:
 
 @folds.rule(ops.contract)
 def absorb_permute(op: Op) -> Value | None:
-    """contract(a, permute(b)) -> contract(a, b), with the letters of `b` reordered."""
+    """contract(a, permute(b)) -> contract(a, b), with the letters of `b` reordered.
+
+    Not for windows: there the permute puts the summed letters in the order of memory.
+    """
     *parts, out = ops.letters_of(op.subscripts)
     for side, operand in enumerate(op.operands):
-        if inner := producer(operand, ops.permute):
+        inner = producer(operand, ops.permute)
+        if inner and not producer(inner.operands[0], ops.windows):
             operands = list(op.operands)
             operands[side] = inner.operands[0]
             parts[side] = "".join(parts[side][inner.dims.index(i)] for i in range(operand.rank))

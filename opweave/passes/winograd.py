@@ -79,7 +79,8 @@ def _is_weight(x: Value, weights: set[Value]) -> bool:
 
 def _winograd(op: Op, weights: set[Value]) -> Value | None:
     patches, weight = op.operands
-    window = producer(patches, ops.windows)
+    order = producer(patches, ops.permute)
+    window = order and order.dims == (0, 1, 2, 4, 5, 3) and producer(order.operands[0], ops.windows)
     if not window or (window.axes, window.sizes) != ((1, 2), (3, 3)) or weight.rank != 4:
         return None
     (left, right, out), (x,) = ops.letters_of(op.subscripts), window.operands
@@ -100,7 +101,7 @@ def _winograd(op: Op, weights: set[Value]) -> Value | None:
         isinstance(tiles, int) and tiles < FEWEST_TILES
     ):
         return None
-    weight = ops.permute(weight, [right.index(c) for c in (left[4], left[5], left[3], out[3])])
+    weight = ops.permute(weight, [right.index(c) for c in left[3:] + out[3]])
     even = ops.pad(x, [0, 0, 0, 2 * rows - height, 0, 2 * columns - width, 0, 0])
     products = ops.contract(_transform_input(even), _transform_filter(weight), "nhwzc,zcf->nhwzf")
     return ops.slice_op(_transform_output(products), [0] * 4, [1] * 4, op.result.shape)  # type: ignore[no-any-return]

@@ -91,17 +91,31 @@ def _depth_blocks(loops: Sequence[Loop]) -> tuple[int, int]:
     return position, step
 
 
-def _block_rows(rows: Size, tallest: int, other_tasks: Size, repacks: bool) -> int:
+def _shares_out_rows(product: Product, lane: Loop) -> bool:
+    """Whether threads should split the rows, because those hold more data than the panels do.
+
+    Row kernels split the same way, so each thread then finds its own results in its own cache.
+    """
+    rows, depth, columns = (
+        product.row and product.row.extent,
+        extent_of(product.stage.inner),
+        lane.extent,
+    )
+    if not (isinstance(rows, int) and isinstance(depth, int) and isinstance(columns, int)):
+        return False
+    return rows * (depth + columns) >= 2 * depth * columns
+
+
+def _block_rows(rows: Size, tallest: int, other_tasks: Size, repacks: bool, by_rows: bool) -> int:
     """Enough blocks to share out, but few if each must pack the panel again."""
     if not isinstance(rows, int):
         return tallest * 48
-    tiles, tasks = (
-        -(-rows // tallest) or 1,
-        other_tasks if isinstance(other_tasks, int) else FEWEST_TASKS,
-    )
+    tiles = -(-rows // tallest) or 1
+    tasks = other_tasks if isinstance(other_tasks, int) else FEWEST_TASKS
     blocks = max(-(-rows // MOST_BLOCK_ROWS), 1)
-    while blocks * tasks < FEWEST_TASKS * (1 if repacks else 2) and tiles // (blocks * 2) >= (
-        10 if repacks else 2
+    wanted, fewest_tiles = (FEWEST_TASKS, 10) if repacks else (2 * FEWEST_TASKS, 2)
+    while tiles // (blocks * 2) >= fewest_tiles and (
+        blocks * tasks < wanted or (by_rows and blocks < (2 if repacks else 4))
     ):
         blocks *= 2
     return -(-tiles // blocks) * tallest
@@ -133,21 +147,18 @@ def schedule_contraction(frame: Frame) -> None:
     )
     tile = Tile(frame, lane, _panel_width(frame, stage, rows, packed))
     tallest = most_rows(frame.machine, tile.block // lanes_of(frame.machine, stage))
-    direct = (
-        packed
-        and product.vectors.op == "load"
-        and _is_panel(tile, product.vectors, stage.inner[-1])
-    )
-    direct |= not is_long(rows, tallest) and (
-        packed
-        or all(
-            stride(x.indices[0], lane) in (0, 1)
-            for x in scalar.walk([product.vectors])
-            if x.op == "load"
-        )
-    )
-    block_rows = _block_rows(rows, tallest, extent_of(others) * tile.blocks.extent, not direct)
-    _Contraction(tile, product, epilogue, block_rows, direct, packed).emit(others)
+    loads = [x.indices[0] for x in scalar.walk([product.vectors]) if x.op == "load"]
+    if is_long(rows, tallest):
+        direct = product.vectors.op == "load" and _is_panel(tile, product.vectors, stage.inner[-1])
+    else:  # Each element is used once, so a copy would gain nothing.
+        direct = packed or all(stride(offset, lane) in (0, 1) for offset in loads)
+    by_rows, tasks = _shares_out_rows(product, lane), extent_of(others) * tile.blocks.extent
+    # A batch that the rows follow in memory is split first all the same.
+    by_rows &= not others or stage.outer.index(others[0]) > stage.outer.index(row or lane)
+    block_rows = _block_rows(rows, tallest, tasks, not direct, by_rows)
+    contraction = _Contraction(tile, product, epilogue, block_rows, direct, packed)
+    blocks = contraction.row_blocks
+    contraction.emit([blocks, *others, tile.blocks] if by_rows else [*others, blocks, tile.blocks])
 
 
 class _Contraction:
@@ -176,13 +187,13 @@ class _Contraction:
         )
         self.top, self.front = Loop.new(96, block_rows), Loop.new(97, self.summed[self.cut].extent)
 
-    def emit(self, others: Sequence[Loop]) -> None:
+    def emit(self, tasks: Sequence[Loop]) -> None:
         frame, code, tile, stage = self.frame, self.code, self.tile, self.product.stage
         sums = sum_type(stage, DEPTH * 64)
         frame.places[stage.target] = tile.rows(
             self.block_rows, self.row.dim - self.top.dim if self.row else 0, sums
         )
-        with frame.tasks([*others, self.row_blocks, tile.blocks]), ExitStack() as blocks:
+        with frame.tasks(tasks), ExitStack() as blocks:
             ranges: dict[Loop, tuple[Word, Word]] = {}
             frame.values[self.top] = top = (
                 0
