@@ -343,6 +343,7 @@ def bound(size: Size, upper: bool) -> Size | None:
     return limit
 
 
+@functools.lru_cache(maxsize=4096)
 def is_nonnegative(size: Size) -> bool:
     """Whether `size >= 0` can be proved."""
 
@@ -442,6 +443,11 @@ def quotient(a: Size, b: Size) -> Size:
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     """The row-major offset of `index`."""
+    return _flatten(tuple(index), tuple(shape))
+
+
+@functools.lru_cache(maxsize=4096)
+def _flatten(index: tuple[Size, ...], shape: tuple[Size, ...]) -> Size:
     offset: Size = 0
     for position, size in zip(index, shape, strict=True):
         offset = offset * size + position

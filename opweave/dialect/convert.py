@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -143,7 +144,8 @@ def _write_block(block: Block, target: Any, handles: dict[Value, Any], terminato
         attributes = {
             p.name: encode(value)
             for p in op.definition.attributes
-            if repr(value := op.attrs[p.name]) != repr(p.default)
+            if (value := op.attrs[p.name]) is not p.default
+            and (p.default is inspect.Parameter.empty or repr(value) != repr(p.default))
         }
         made = ir.Operation.create(
             f"ow.{op.definition.name}",

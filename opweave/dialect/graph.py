@@ -40,7 +40,7 @@ class Op:
     ) -> None:
         self.definition, self.attrs, self.source = definition, attrs, source
         self.operands, self.regions = tuple(operands), tuple(regions)
-        self.results = tuple(Value(type_, block, self) for type_ in types)
+        self.results = tuple([Value(type_, block, self) for type_ in types])
         block.ops.append(self)
 
     def __getattr__(self, name: str) -> Any:

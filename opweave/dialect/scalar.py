@@ -24,6 +24,7 @@ from opweave.dtypes import DType, extremes
 Index: TypeAlias = Sequence[Size]
 Operand: TypeAlias = "Scalar | float"
 
+_NO_LOOPS: frozenset[Loop] = frozenset()
 _SMALL = 2**40  # Constants below this can join index polynomials without risk of overflow.
 
 
@@ -113,15 +114,17 @@ class Scalar:
     def make(
         op: str, dtype: DType, args: Sequence[Scalar] = (), detail: Any = None, indices: Index = ()
     ) -> Scalar:
-        key = (op, dtype, tuple(arg.serial for arg in args), detail, tuple(indices))
+        key = (op, dtype, detail, *indices, None, *[arg.serial for arg in args])
         node = Scalar._interned.get(key)
         if node is None:
             node = Scalar._interned[key] = Scalar()
             node.op, node.dtype, node.args, node.detail = op, dtype, tuple(args), detail
             node.indices, node.serial = tuple(indices), next(Scalar._serials)
-            inside = {a for i in indices for a in dims.leaves(i) if isinstance(a, Computed)}
-            node.children = (*args, *sorted((a.scalar for a in inside), key=lambda s: s.serial))
-            node.loops = frozenset().union(*(a.loops for a in args), *map(loops_in, indices))
+            node.children, node.loops = node.args, _NO_LOOPS
+            for loops in (*[arg.loops for arg in args], *map(loops_in, indices)):
+                node.loops = loops if loops >= node.loops else loops | node.loops
+            if inside := {a for i in indices for a in dims.leaves(i) if type(a) is Computed}:
+                node.children += tuple(sorted((a.scalar for a in inside), key=lambda s: s.serial))
         return node
 
     def like(self, value: Operand) -> Scalar:
@@ -247,6 +250,7 @@ def as_index(x: Scalar) -> Size:
     return Computed.intern(f"${x.serial:012}", scalar=x).dim if known is None else known
 
 
+@functools.lru_cache(maxsize=1024)
 def nonnegative(position: Size) -> Scalar:
     """Whether `position >= 0`."""
     if dims.is_nonnegative(position):

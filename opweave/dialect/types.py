@@ -57,6 +57,7 @@ class _ShapedType:
         self.dtype: DType = as_dtype(dtype)
         self.shape = Shape(shape)
         self.device = CPU if device is None else DeviceRef.from_device(device)
+        self._key = type(self), self.dtype, tuple(self.shape), self.device
         if self.rank > MAX_RANK:
             raise ShapeError(f"a tensor may have {MAX_RANK} axes, not {self.rank}")
         count = 1
@@ -88,14 +89,11 @@ class _ShapedType:
     def with_shape(self, shape: Iterable[DimLike]) -> Self:
         return type(self)(self.dtype, shape, self.device)
 
-    def _key(self) -> tuple[Any, ...]:
-        return type(self), self.dtype, tuple(self.shape), self.device
-
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _ShapedType) and self._key() == other._key())
+        return self is other or (isinstance(other, _ShapedType) and self._key == other._key)
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._key)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{self.shape}" + (f" on {self.device}" if self.device != CPU else "")

@@ -54,7 +54,7 @@ def _tree(root: Op, roots: Roots) -> tuple[set[Op], list[Value]]:
     return found, list(leaves)
 
 
-def partition(block: Block, fuse: bool = True) -> list[Op | Group]:
+def partition(block: Block, fuse: bool = True, is_trial: bool = False) -> list[Op | Group]:
     """The block as host ops and kernels, in an order that they can run in.
 
     A root moves up to join the last kernel that it reads from, or a later one that reads the same
@@ -85,7 +85,7 @@ def partition(block: Block, fuse: bool = True) -> list[Op | Group]:
                         break
             else:
                 position = len(steps)
-                steps.append(group := Group(Nest(op, roots)))
+                steps.append(group := Group(Nest(op, roots, is_trial)))
             assert isinstance(group, Group)
             group.ops |= tree
             group.inputs |= dict.fromkeys(x for x in leaves if made_at.get(x) != position)
@@ -146,7 +146,7 @@ class _Fuser(Cloner):
     def inline(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
         self.values.update(zip(block.args, args, strict=True))
         order = {op: position for position, op in enumerate(block.ops)}
-        for step in partition(block, self.fuse):
+        for step in partition(block, self.fuse, is_trial=True):
             with graph.at(step if isinstance(step, Op) else step.nest.first):
                 if isinstance(step, Group):
                     self._emit(step, sorted(step.ops, key=order.__getitem__))

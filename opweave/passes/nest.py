@@ -29,6 +29,13 @@ class _Reader(Elements):
         super().__init__(roots.is_inlined)
         self.nest = nest
 
+    def __call__(self, value: Value, at: Index, guard: Scalar = scalar.TRUE) -> Scalar:
+        if self.nest.is_trial and not self.nest.members:
+            return scalar.load(
+                Memory(value.dtype, ()), ()
+            )  # The first root fits whatever it reads.
+        return super().__call__(value, at, guard)
+
     def load(self, value: Value, at: Index) -> Scalar:
         if stage := self.nest.members.get(value):
             if self.in_index or dims.flatten(at, value.shape) != stage.offset:
@@ -52,10 +59,10 @@ def _temporary(dtype: DType, loops: Sequence[Loop]) -> Memory:
 
 
 class Nest:
-    """The roots that share one kernel's loops."""
+    """The roots that share one kernel's loops. A trial only finds out which roots fit."""
 
-    def __init__(self, op: Op, roots: Roots) -> None:
-        self.first, self.roots = op, roots
+    def __init__(self, op: Op, roots: Roots, is_trial: bool) -> None:
+        self.first, self.roots, self.is_trial = op, roots, is_trial
         self.ops = [op]
         self.members: dict[Value, Stage] = {}
         self.stages: list[Stage] = []

@@ -5,11 +5,15 @@ multiplied by its own mixture of the filter, giving `m0 .. m3`, and the two resu
 `m0 + m1 + m2` and `m1 - m2 - m3`. Both transforms are sums of views, so they fuse like any others.
 """
 
+import functools
+
 import numpy as np
 
 from opweave import dims
 from opweave.dialect import graph, ops
-from opweave.dialect.graph import Function, Op, producer
+from opweave.dialect.cloning import Cloner
+from opweave.dialect.graph import Block, Function, Op, producer
+from opweave.dialect.types import Shape, Type
 from opweave.dialect.value import Value
 from opweave.dtypes import DType
 from opweave.passes.folds import folds
@@ -95,16 +99,28 @@ def _winograd(op: Op, weights: set[Value]) -> Value | None:
     batch, height, width, features = op.result.shape
     if not (plain and weight.type.is_static and _is_weight(weight, weights)):
         return None
-    rows, columns = dims.ceil_divide(height, 2), dims.ceil_divide(width, 2)
-    tiles = batch * rows * columns
+    if not (isinstance(height, int) and isinstance(width, int)):
+        return None
+    tiles = batch * dims.ceil_divide(height, 2) * dims.ceil_divide(width, 2)
     if min(int(x.shape[3]), int(features)) < FEWEST_CHANNELS or (
         isinstance(tiles, int) and tiles < FEWEST_TILES
     ):
         return None
     weight = ops.permute(weight, [right.index(c) for c in left[3:] + out[3]])
-    even = ops.pad(x, [0, 0, 0, 2 * rows - height, 0, 2 * columns - width, 0, 0])
+    with graph.isolated(x.device):
+        block = _convolution(x.type, weight.type, op.result.shape)
+    return Cloner(keep_sources=False).inline(block, [x, weight])[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _convolution(image: Type, filter_: Type, shape: Shape) -> Block:
+    return graph.build([image, filter_], lambda x, weight: [_convolve(x, weight, shape)])
+
+
+def _convolve(x: Value, weight: Value, shape: Shape) -> Value:
+    even = ops.pad(x, [0, 0, 0, shape[1] % 2, 0, shape[2] % 2, 0, 0])
     products = ops.contract(_transform_input(even), _transform_filter(weight), "nhwzc,zcf->nhwzf")
-    return ops.slice_op(_transform_output(products), [0] * 4, [1] * 4, op.result.shape)  # type: ignore[no-any-return]
+    return ops.slice_op(_transform_output(products), [0] * 4, [1] * 4, shape)  # type: ignore[no-any-return]
 
 
 def use_winograd(function: Function) -> Function:
