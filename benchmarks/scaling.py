@@ -78,9 +78,8 @@ def main():
             start = time.perf_counter()
             in_new_process("-c", SMALL_GRAPH, cache=cache)
             times.append(time.perf_counter() - start)
-    print(
-        f"new process, small graph: {times[0]:.2f} s cold, {statistics.median(times[1:]):.2f} s warm"
-    )
+    cold, warm = times[0], statistics.median(times[1:])
+    print(f"new process, small graph: {cold:.2f} s cold, {warm:.2f} s warm")
     print(f"gpt2 peak memory: {in_new_process(__file__, 'gpt2_memory')[0]:.2f} times its weights")
     base, deep, wide = (
         in_new_process(__file__, "blocks", *size) for size in [(8, 16), (80, 16), (8, 160)]

@@ -72,10 +72,10 @@ class DType(enum.Enum):
 @functools.cache
 def _to_numpy(dtype: DType) -> np.dtype[Any]:
     if dtype is not DType.bfloat16:
-        return cast("np.dtype[Any]", np.dtype(dtype.name))
+        return np.dtype(dtype.name)
     import ml_dtypes  # Imported on first use, since it takes longer than all the rest together.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ func.func @a_matmul_is_a_contraction(%x: tensor<2x3xf32>, %w: tensor<3x4xf32>) -
 // CHECK-LABEL: func.func @softmax_subtracts_its_maximum
 // CHECK:       "ow.reduce_max"
 // CHECK:       %[[SHIFTED:.+]] = "ow.sub"
-// CHECK-NEXT:  %[[E:.+]] = "ow.exp"(%[[SHIFTED]])
+// CHECK-NEXT:  %[[E:.+]] = "ow.exp_weight"(%[[SHIFTED]])
 // CHECK-NEXT:  "ow.sum"(%[[E]])
 // CHECK-NOT:   "ow.softmax"
 func.func @softmax_subtracts_its_maximum(%x: tensor<2x3xf32>) -> tensor<2x3xf32> {

@@ -35,7 +35,7 @@ def call(graph: Callable[..., Any], *args: Any, prefix: str = "") -> list[Value]
     """
     if not hasattr(graph, "_call_traced"):
         raise ArgumentError(f"call: expected a graph, got {graph!r}", "Wrap it in dsl.graph.")
-    return optree.tree_leaves(graph._call_traced(args, {}, prefix))
+    return list(optree.tree_leaves(graph._call_traced(args, {}, prefix)))
 
 
 @primitive()

@@ -140,7 +140,9 @@ def schedule_contraction(frame: Frame) -> None:
     if row_loops := _row_loops(stage, Product.sides(stage, lane)[1]):  # type: ignore[index]
         frame.kernel, row = merge_loops(frame.kernel, row_loops)
     stage, *epilogue = frame.kernel.stages
-    product = Product(stage, *Product.sides(stage, lane), row)  # type: ignore[misc]
+    sides = Product.sides(stage, lane)
+    assert sides is not None
+    product = Product(stage, *sides, row)
     rows, others = row.extent if row else 1, [x for x in stage.outer if x not in (lane, row)]
     packed = _is_panel(
         Tile(frame, lane, lanes_of(frame.machine, stage)), product.vectors, stage.inner[-1]

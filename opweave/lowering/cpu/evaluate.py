@@ -72,7 +72,7 @@ class Evaluator:
 
     def index(self, size: Size, by_lane: bool = False) -> Word:
         """The value for the first lane or, `by_lane`, a vector if the lanes differ."""
-        return size if isinstance(size, int) else total(self._terms(size, by_lane))  # type: ignore[no-any-return]
+        return size if isinstance(size, int) else total(self._terms(size, by_lane))
 
     def _atom(self, atom: Atom, by_lane: bool) -> Word:
         code = self.code

@@ -149,7 +149,8 @@ class Tile:
             totals = {
                 s.target: self.code.variable(frame.at().scalar(s.initial), lanes=width)
                 for s in reductions
-            }  # type: ignore[arg-type]
+                if s.initial is not None
+            }
             with frame.loops(loops, ranges):
                 frame.evaluate(frame.at(lanes), step.stages, totals)
             at = frame.at(lanes)
