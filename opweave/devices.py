@@ -53,16 +53,12 @@ class DeviceRef:
         """The reference to a device named as in `dsl.graph(device=...)`."""
         if isinstance(device, DeviceRef):
             return device
-        match = re.fullmatch(r"(cpu|gpu|vulkan|cuda)(?::(\d+))?", str(device))
-        if not match:
-            raise DeviceError(
-                f"unknown device {device!r}", 'Use "cpu", "vulkan" or "cuda", with an optional :id.'
-            )
-        return DeviceRef("cpu" if match[1] == "cpu" else "gpu", int(match[2] or 0))
+        kind, number = parse_device(device)
+        return DeviceRef("cpu" if kind == "cpu" else "gpu", number)
 
     def to_device(self) -> DeviceRef:
-        """The device to run on, which is its own reference. Raises if it has no back end."""
-        return usable(self)
+        """The device to run on, which is its own reference."""
+        return self
 
     @staticmethod
     def from_mlir(attr: Any) -> DeviceRef:
@@ -75,9 +71,11 @@ class DeviceRef:
 CPU = DeviceRef.CPU()
 
 
-def usable(device: Any) -> DeviceRef:
-    """The reference to `device`, if there is a back end for it."""
-    reference = DeviceRef.from_device(device)
-    if not reference.is_cpu():
-        raise DeviceError(f"cannot run on {device}: this version has only the CPU back end")
-    return reference
+def parse_device(device: Any) -> tuple[str, int]:
+    """The kind and number of a device. The kind `"gpu"` leaves the choice of API open."""
+    match = re.fullmatch(r"(cpu|gpu|vulkan|cuda)(?::(\d{1,9}))?", str(device))
+    if not match:
+        raise DeviceError(
+            f"unknown device {device!r}", 'Use "cpu", "vulkan" or "cuda", with an optional :id.'
+        )
+    return match[1], int(match[2] or 0)

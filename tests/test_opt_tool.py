@@ -217,8 +217,6 @@ def test_locations_name_the_file_after_a_pass(opt):
         (["--canon"], "unrecognized arguments: --canon"),
         (["--fuse=yes"], "--fuse: expected key=value, not 'yes'; it has no options"),
         (["--fuse=depth=2"], "'depth'; it has no options"),
-        (["--target", "cuda"], "no such back end yet"),
-        (["--target=vulkan"], "no such back end yet"),
         (["--target=tpu"], "invalid choice"),
         (["--pass-pipeline=cse"], "builtin.module(cse)"),
         (["--pass-pipeline=builtin.module(cse"], "unbalanced"),

@@ -1,6 +1,7 @@
 """`opt-tool`'s command line, which depends on the passes that `--load` adds."""
 
 import argparse
+import functools
 import sys
 import types
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from opweave.cli.diagnostics import DiagnosedError, Place
 from opweave.dialect import mlir
 from opweave.lowering import stages
 from opweave.passes.registry import PASSES
+from opweave.runtime.gpu.target import TYPICAL
 
 _REGISTERED = stages  # Importing it adds every built-in pass.
 
@@ -54,7 +56,7 @@ def _parser(loader: _Parser) -> _Parser:
     parser.add_argument("input", nargs="?", default="-", help="a file, or - for standard input")
     parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="the output file")
     parser.add_argument(
-        "--target", choices=["cpu", "vulkan", "cuda"], default="cpu", help="what --lower is for"
+        "--target", choices=["cpu", *TYPICAL], help="what --lower and --to-gpu are for"
     )
     for flag, summary in _SWITCHES.items():
         parser.add_argument(flag, action="store_true", help=summary)
@@ -100,6 +102,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = _parser(loader)
     steps, others = _take_steps(argv)
     options = parser.parse_args(others, argparse.Namespace(steps=steps))
-    if options.target != "cpu":
-        raise DiagnosedError(f"--target {options.target}: no such back end yet; use --target cpu")
+    for step in steps if options.target else ():
+        if step.name in ("lower", "to-gpu") and isinstance(step.run, functools.partial):
+            step.run.keywords.setdefault("target", options.target)
     return options

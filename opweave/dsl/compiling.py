@@ -1,16 +1,24 @@
 """From a traced function to loaded machine code, through the disk cache."""
 
 import contextlib
+import functools
 import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+from opweave.devices import DeviceRef
 from opweave.dialect import convert, mlir, registration
 from opweave.dialect.graph import Function
 from opweave.dialect.ops.kernels import custom_bodies
+from opweave.errors import DeviceError
 from opweave.runtime import cache, serialization
+from opweave.runtime.gpu.device import Gpu
+from opweave.runtime.gpu.discovery import open_gpu
+from opweave.runtime.gpu.target import Target
+from opweave.runtime.linking import Linked
 from opweave.runtime.machine import Library, Machine
 from opweave.runtime.plan import Program
 from opweave.runtime.support import load_support
@@ -30,11 +38,11 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
-def lowered(function: Function, stage: str) -> Any:
+def lowered(function: Function, stage: str, target: str = "cpu") -> Any:
     # The compiler proper is imported late, here and below: a warm cache never needs it.
     from opweave.lowering import stages
 
-    return stages.advance(convert.write_module([function]), stage)
+    return stages.advance(convert.write_module([function]), stage, target)
 
 
 @_without_collections()
@@ -47,11 +55,52 @@ def compile_function(function: Function, machine: Machine, timed: bool = False) 
         module = lowered(function, "linalg")
         return serialization.dumps(backend.compile_module(module, machine, timed))
 
+    return serialization.loads(cache.cached(f"{timed}{_identity(function)}", machine, build))
+
+
+@_without_collections()
+def compile_for_gpu(function: Function, target: Target) -> Program:
+    def build() -> bytes:
+        from opweave.lowering.gpu import backend
+
+        return serialization.dumps(backend.compile_module(lowered(function, "linalg"), target))
+
+    return serialization.loads(
+        cache.cached(f"{target}{_identity(function)}", Machine.host(), build)
+    )
+
+
+def _identity(function: Function) -> str:
     # With locations, because run-time errors name the user's lines.
     text = mlir.to_text(convert.write_module([function]), locations=True)
-    return serialization.loads(
-        cache.cached(f"{timed}{text}{custom_bodies(function.body)}", machine, build)
-    )
+    return f"{text}{custom_bodies(function.body)}"
+
+
+def gpus_of(function: Function) -> set[DeviceRef]:
+    values = [*function.body.args, *(x for op in function.body.walk() for x in op.results)]
+    return {x.device for x in values if x.device.is_gpu()}
+
+
+@functools.cache
+def target_of(gpu: Gpu) -> Target:
+    """The GPU's target, with what only running a kernel can tell."""
+    if gpu.target.api == "cuda":
+        return gpu.target
+    from opweave.lowering.gpu.probe import fuses_fma
+
+    return replace(gpu.target, fuses_fma=fuses_fma(gpu))
+
+
+def link(function: Function, device: str | DeviceRef, timed: bool = False) -> Linked:
+    """Compiles and loads `function`. Its values on a GPU are on `device`, if that is one."""
+    gpus = gpus_of(function)
+    if len(gpus) > 1:
+        names = " and ".join(sorted(map(str, gpus)))
+        raise DeviceError(f"{function.name} has values on {names}, but a graph runs on one GPU")
+    if not gpus:
+        return Linked(compile_function(function, Machine.host(), timed), support_library, None)
+    gpu = open_gpu(device if DeviceRef.from_device(device).is_gpu() else gpus.pop())
+    return Linked(compile_for_gpu(function, target_of(gpu)), support_library, gpu)
 
 
 def support_library() -> Library:

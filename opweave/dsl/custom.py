@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from opweave.devices import DeviceRef, usable
+from opweave.devices import DeviceRef
 from opweave.dialect import graph, promotion
 from opweave.dialect.definition import Composite, wrapper
 from opweave.dialect.ops import kernels
@@ -65,7 +65,7 @@ def _listed(what: str, items: Any) -> list[Any]:
 def _emit(
     op: Composite[list[Value]], name: str, device: Any, values: Any, out_types: Any, parameters: Any
 ) -> list[Value]:
-    place = graph.scope.device if device is None else usable(device)
+    place = graph.scope.device if device is None else DeviceRef.from_device(device)
     with graph.changed(device=place):
         operands = [promotion.as_value(x) for x in _listed("values", values)]
     if device is None and operands:

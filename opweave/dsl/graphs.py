@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, overload
 
 import optree
 
-from opweave.devices import DeviceRef, usable
+from opweave.devices import DeviceRef, parse_device
 from opweave.dialect import convert, mlir, ops, promotion, registration
 from opweave.dialect import graph as ir_graph
 from opweave.dialect.cloning import Cloner, renamed_dims
@@ -23,7 +23,6 @@ from opweave.dsl.signatures import Form, Parameters
 from opweave.errors import ArgumentError, IRError
 from opweave.runtime.array import Buffer
 from opweave.runtime.executable import Convention, Executable
-from opweave.runtime.machine import Machine
 from opweave.runtime.profile import Event, Profile
 from opweave.runtime.weights import Snapshots, Weight
 
@@ -55,7 +54,10 @@ class GraphFunction:
         if not callable(fn):
             raise ArgumentError(f"dsl.graph takes a function, not {fn!r}")
         functools.update_wrapper(self, fn, updated=())
-        self._function, self._device, self._named = fn, usable(device), dict(weights or {})
+        self._function, self._place, self._named = fn, device, dict(weights or {})
+        # Whichever GPU it is, the graph calls it `DeviceRef.GPU()`.
+        self._device = DeviceRef.from_device(device)
+        self._device = DeviceRef.GPU() if self._device.is_gpu() else self._device
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._parameters = Parameters(fn, self._name, inputs, static_argnames, self._device)
         self._executables: dict[Any, Executable] = {}
@@ -75,7 +77,7 @@ class GraphFunction:
         parameters = self._parameters
         method = types.MethodType(self._function, instance)
         made = GraphFunction(
-            method, parameters.inputs, self._device, self._named, [*parameters.statics]
+            method, parameters.inputs, self._place, self._named, [*parameters.statics]
         )
         return vars(instance).setdefault(self._name, made)
 
@@ -110,7 +112,9 @@ class GraphFunction:
         recorder = tracing.Recorder(self._named, self._snapshots)
         with self._lock:
             function, _ = self._trace(recorder, form, *self._parameters.types(leaves, form))
-        return mlir.to_text(compiling.lowered(function, stage))
+        kind = parse_device(self._place)[0]
+        target = "cuda" if kind in ("cpu", "gpu") and compiling.gpus_of(function) else kind
+        return mlir.to_text(compiling.lowered(function, stage, target))
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel, as the median of a few calls. Buffers are left as they are."""
@@ -120,7 +124,7 @@ class GraphFunction:
             timed = self._build(form, *self._parameters.types(leaves, form), events)
         runs = []
         for _ in range(1 + PROFILED_CALLS):  # The first one warms the caches.
-            timed._run([Buffer(x) if isinstance(x, Buffer) else x for x in leaves])
+            timed._run([Buffer(x, x._device_name) if isinstance(x, Buffer) else x for x in leaves])
             runs.append(events[:])
             events.clear()
         return Profile(runs[1:])
@@ -184,11 +188,11 @@ class GraphFunction:
         recorder = tracing.Recorder(self._named, self._snapshots)
         function, results = self._trace(recorder, form, inputs, scalars)
         sources = {name: self._supplied(name, weight) for name, weight in recorder.arrays.items()}
-        program = compiling.compile_function(function, Machine.host(), timed=events is not None)
+        linked = compiling.link(function, self._place, timed=events is not None)
         convention = Convention(
             self._name, form.tree, results, self._parameters.labels(form), scalars
         )
-        executable = Executable(program, compiling.support_library(), convention, sources, events)
+        executable = Executable(linked, convention, linked.forms(sources), events)
         self._snapshots.keep_traced()
         return executable
 
@@ -253,7 +257,7 @@ def graph(  # type: ignore[misc]
     Args:
         inputs: One entry for each argument: a type such as `"f32[batch, 768]"`, a nest of types,
             or None to take the type from the call. One compile serves every size of a named dim.
-        device: Where it runs.
+        device: Where it runs: `"cpu"`, `"vulkan"` or `"cuda"`, with an optional `:id`.
         weights: Arrays by name, for `ops.constant_external`. Captured arrays need no entry.
         static_argnames: Parameters that are Python values. Each new value compiles again.
     """

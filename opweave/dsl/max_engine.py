@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opweave.devices import DeviceRef, usable
+from opweave.devices import DeviceRef
 from opweave.dialect.types import BufferType, Type
 from opweave.dsl.max_graph import Graph
 from opweave.dtypes import DType, as_dtype
-from opweave.errors import ArgumentError
-from opweave.runtime.array import Array, Buffer
+from opweave.errors import ArgumentError, DeviceError
+from opweave.runtime.array import Array, Buffer, wrap
 from opweave.runtime.executable import Executable
-
-Holder = TypeVar("Holder", bound=Array | Buffer)
+from opweave.runtime.gpu.discovery import APIS, device_count, open_gpu
 
 
 def CPU(id: int = 0) -> DeviceRef:  # noqa: N802
@@ -24,19 +24,22 @@ def CPU(id: int = 0) -> DeviceRef:  # noqa: N802
 
 
 def Accelerator(id: int = 0) -> DeviceRef:  # noqa: N802
-    """A GPU. Raises `DeviceError` if no back end can run on it."""
-    return usable(DeviceRef.GPU(id))
+    """A GPU. Raises `DeviceError` if neither CUDA nor Vulkan has it."""
+    return _usable(DeviceRef.GPU(id))
 
 
 def accelerator_count() -> int:
-    """How many GPUs a session can use: none, with only the CPU back end."""
+    """How many GPUs a session can use."""
+    for api in APIS:
+        with contextlib.suppress(DeviceError):
+            return device_count(api)
     return 0
 
 
-def _sharing(kind: type[Holder], tensor: Array) -> Holder:
-    made = object.__new__(kind)
-    made._data = tensor._data
-    return made
+def _usable(device: Any) -> DeviceRef:
+    if (reference := DeviceRef.from_device(device)).is_gpu():
+        open_gpu(device)
+    return reference
 
 
 class Tensor(Array):
@@ -58,7 +61,7 @@ class Tensor(Array):
         return self.ndim
 
     def copy(self, device: Any = None) -> Tensor:
-        return Tensor(self, device or "cpu")
+        return Tensor(self, device or self._device_name)
 
 
 class TensorSpec(NamedTuple):
@@ -91,10 +94,10 @@ class Model:
         buffers: dict[int, Buffer] = {}  # One for each tensor, so that passing it twice is refused.
         for i, x in enumerate(args):
             if isinstance(x, Tensor) and i in self._buffers:
-                given[i] = buffers.setdefault(id(x), _sharing(Buffer, x))
+                given[i] = buffers.setdefault(id(x), wrap(Buffer, x._data))
             elif isinstance(x, Tensor):
-                given[i] = x.to_numpy()
-        return [_sharing(Tensor, result) for result in self.executable(*given)]
+                given[i] = wrap(Array, x._data)
+        return [wrap(Tensor, result._data) for result in self.executable(*given)]
 
     __call__ = execute
 
@@ -115,7 +118,7 @@ class InferenceSession:
     ) -> None:
         if isinstance(devices, str) or not isinstance(devices, Iterable | None):
             raise ArgumentError(f"devices must be a list, such as [CPU()], not {devices!r}")
-        self.devices = [usable(device) for device in devices or [CPU()]]
+        self.devices = [_usable(device) for device in devices or [CPU()]]
 
     def load(
         self,

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from opweave.devices import CPU, usable
+from opweave.devices import CPU
 from opweave.dialect import graph, ops, registration
 from opweave.dialect.cloning import Cloner
 from opweave.dialect.graph import Block, Function, WeightSource, scope
@@ -45,7 +45,6 @@ def _input_type(entry: Any) -> Type:
     type_ = TensorType.parse(entry) if isinstance(entry, str) else entry
     if not isinstance(type_, TensorType | BufferType):
         raise ArgumentError(f"an input type is a TensorType or a BufferType, not {entry!r}")
-    usable(type_.device)
     return type_
 
 

@@ -7,13 +7,16 @@ are each *wanted* somewhere, and the kernel that makes them writes there if that
 import bisect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from opweave import dims
-from opweave.dialect import ops
+from opweave.dialect import convert, ops
 from opweave.dialect.graph import Block, Function, Op
 from opweave.dialect.value import Value
 from opweave.errors import IRError, Source
 from opweave.lowering import storage
+from opweave.lowering.linalg.reader import is_kernel, read_kernel
 from opweave.lowering.storage import Storage
 from opweave.passes.kernel import Kernel, address
 from opweave.passes.roots import ALIASES
@@ -62,7 +65,7 @@ class _Planner:
         self.used: list[Storage] = []  # In order, so that a loop can tell what its body touched.
 
     def new(self, x: Value, memory: Memory | None = None) -> Storage:
-        self.storages.append(Storage(len(self.storages), _layout(x), memory))
+        self.storages.append(Storage(len(self.storages), _layout(x), x.device.is_gpu(), memory))
         return self.storages[-1]
 
     def use(self, *storages: Storage) -> tuple[int, ...]:
@@ -270,6 +273,9 @@ class _BlockPlanner:
     def _plan_empty(self, op: Op, position: int) -> None:
         self.shared.use(self.place(op.result, position))
 
+    def _plan_move(self, op: Op, position: int) -> None:
+        self.copy(self.home(op.operands[0]), self.place(op.result, position), _layout(op.result))
+
     def _plan_buffer_create(self, op: Op, position: int) -> None:
         self.homes[op.result] = self.allocate(self.shared.new(op.result))
         self.copy(None, self.homes[op.result], _layout(op.result))
@@ -390,10 +396,24 @@ def plan_function(function: Function, kernels: Mapping[str, Kernel]) -> plan.Pla
         tuple(plan.Weight(weight.names, weight.prepared_by) for weight in function.weights),
         tuple(map(_layout, body.outputs)),
         tuple(shared.sizes),
-        tuple(each.memory for each in shared.storages if each.memory),
+        tuple(replace(s.memory, on_gpu=s.on_gpu) for s in shared.storages if s.memory),
         arena_bytes,
         tuple(shared.constants),
         steps,
         tuple(shared.failures),
         tuple(shared.functions),
     )
+
+
+def read_module(module: Any) -> tuple[dict[str, Kernel], list[plan.Plan], list[Any]]:
+    """A module's kernels, the plans of its `ow` functions, and whatever else is in it."""
+    kernels, functions, others = {}, [], []
+    for op in module.body.operations:
+        if is_kernel(op):
+            kernels[op.attributes["sym_name"].value] = read_kernel(op)
+            continue
+        try:
+            functions.append(convert.read_function(op))
+        except convert.ForeignOpError:
+            others.append(op)
+    return kernels, [plan_function(function, kernels) for function in functions], others

@@ -4,33 +4,24 @@ from typing import Any
 
 from opweave.errors import ArgumentError
 from opweave.lowering import expand
-from opweave.lowering.cpu import backend
+from opweave.lowering.cpu import backend as cpu
 from opweave.lowering.linalg import launches
 from opweave.passes import canonicalize, fuse
 from opweave.passes.autodiff import functions
 from opweave.passes.registry import PASSES, register_pass
 
-_REGISTERED = (
-    backend,
-    canonicalize,
-    expand,
-    functions,
-    fuse,
-    launches,
-)  # Importing these adds their passes.
+# Importing these adds their passes.
+_REGISTERED = (canonicalize, cpu, expand, functions, fuse, launches)
 
-STAGES = {
-    "traced": [],
-    "fused": ["canonicalize", "fuse"],
-    "linalg": ["to-linalg"],
-    "target": ["to-vector", "to-llvm"],
-}
+STAGES = {"traced": [], "fused": ["canonicalize", "fuse"], "linalg": ["to-linalg"]}
 
 
-def advance(module: Any, stage: str) -> Any:
+def advance(module: Any, stage: str, target: str = "cpu") -> Any:
     """Takes a traced module to `stage`."""
+    if stage == "target":
+        return lower(advance(module, "fused"), target)
     if stage not in STAGES:
-        raise ArgumentError(f"unknown stage {stage!r}", f"Use one of {', '.join(STAGES)}.")
+        raise ArgumentError(f"unknown stage {stage!r}", f"Use one of {', '.join(STAGES)}, target.")
     for reached, passes in STAGES.items():
         for name in passes:
             module = PASSES[name](module)
@@ -39,8 +30,10 @@ def advance(module: Any, stage: str) -> Any:
 
 
 @register_pass("lower")
-def lower(module: Any) -> Any:
-    """Lower all the way, as --to-linalg --to-vector --to-llvm do."""
-    for name in (*STAGES["linalg"], *STAGES["target"]):
-        module = PASSES[name](module)
-    return module
+def lower(module: Any, target: str = "cpu") -> Any:
+    """Run --to-linalg, then --to-vector --to-llvm, or --to-gpu and --to-spirv or --to-nvvm."""
+    module = PASSES["to-linalg"](module)
+    if target == "cpu":
+        return PASSES["to-llvm"](PASSES["to-vector"](module))
+    module = PASSES["to-gpu"](module, target=target)
+    return PASSES["to-spirv" if target.startswith("vulkan") else "to-nvvm"](module)

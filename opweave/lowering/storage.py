@@ -17,6 +17,7 @@ class Storage:
 
     number: int
     layout: Layout
+    on_gpu: bool
     memory: Memory | None = None
     owner: Any = None  # The block whose ops may overwrite it, once its value is dead.
     busy_until: int = -1  # The position, in its owner, of the last op that reads its value.

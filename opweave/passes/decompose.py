@@ -17,7 +17,7 @@ from opweave.passes.roots import REDUCTIONS
 
 MOST_SELECTED = 2  # A concat of more operands stores each in turn, instead of selecting among all.
 LONG_REDUCTION = 2**16
-PARTS = 16
+PARTS = {"cpu": 16, "gpu": 256}
 
 
 class _Decomposer(Cloner):
@@ -34,6 +34,8 @@ class _Decomposer(Cloner):
             return self.inline(op.regions[0], operands)
         if definition is ops.stop_gradient:
             return operands
+        if definition is ops.transfer_to and op.device.is_gpu() != operands[0].device.is_gpu():
+            return [ops.move(operands[0], op.device)]
         if definition is ops.concat and len(operands) > MOST_SELECTED:
             return [_store_in_turn(op, operands)]
         if definition in (*REDUCTIONS, ops.cumsum) or (definition is ops.put and op.accumulate):
@@ -62,19 +64,20 @@ def _reduce_in_parts(op: Op, x: Value) -> Value:
     """A long reduction with too few results to occupy the threads becomes two."""
     results, length = op.result.type.size, dims.product(x.shape[axis] for axis in op.axis)
     long = length >= LONG_REDUCTION if isinstance(length, int) else results == 1
-    if not (long and isinstance(results, int) and 0 < results < PARTS):
+    count = PARTS[x.device.device_type]
+    if not (long and isinstance(results, int) and 0 < results < count):
         return op.again(x)  # type: ignore[no-any-return]
     axis = next(
-        (a for a in op.axis if not isinstance(x.shape[a], int) or x.shape[a] >= PARTS), None
+        (a for a in op.axis if not isinstance(x.shape[a], int) or x.shape[a] >= count), None
     )
     if axis is None:
         return op.again(x)  # type: ignore[no-any-return]
-    chunk = dims.ceil_divide(x.shape[axis], PARTS)
+    chunk = dims.ceil_divide(x.shape[axis], count)
     paddings = (
-        [0] * (2 * axis + 1) + [chunk * PARTS - x.shape[axis]] + [0] * 2 * (x.rank - axis - 1)
+        [0] * (2 * axis + 1) + [chunk * count - x.shape[axis]] + [0] * 2 * (x.rank - axis - 1)
     )
     neutral = 0 if op.definition is ops.sum else extremes(x.dtype)[op.definition is ops.reduce_min]
-    parts = ops.reshape(ops.pad(x, paddings, value=neutral), x.shape.replace(axis, PARTS, chunk))
+    parts = ops.reshape(ops.pad(x, paddings, value=neutral), x.shape.replace(axis, count, chunk))
     partial = op.definition(parts, [a + (a >= axis) for a in op.axis])
     return ops.reshape(op.definition(partial, axis), op.result.shape)
 

@@ -176,7 +176,8 @@ class Roots:
         if op.definition is ops.take and demand.unchecked:
             return True
         if op.definition is ops.cast and op.operands[0].dtype.bits < op.result.dtype.bits:
-            return demand.repeated and demand.unchecked  # Else reading the narrow value is cheaper.
+            # Reading the narrow value is cheaper, but for the scalars of a CPU's register tile.
+            return demand.repeated and demand.unchecked and op.result.device.is_cpu()
         if op.result.type.size == 1 and demand.depth < 8:
             return False  # Back ends compute it once, outside their loops.
         return len(demand.sites) > 1 or demand.repeated or demand.depth > MOST_DEPTH

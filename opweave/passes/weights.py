@@ -86,7 +86,7 @@ class _Analysis:
                 self.sources[op.result] = found
                 if op.definition not in VIEWS and self._is_no_larger(op.result):
                     self.prepared[op.result] = None
-            elif op.definition is ops.contract:
+            elif op.definition is ops.contract and op.result.device.is_cpu():
                 self._consider_packing(op)
 
     def _is_constant(self, op: Op) -> bool:

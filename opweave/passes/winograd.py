@@ -97,7 +97,7 @@ def _winograd(op: Op, weights: set[Value]) -> Value | None:
         return None
     plain = {*window.strides, *window.dilations} == {1} and x.dtype is DType.float32
     batch, height, width, features = op.result.shape
-    if not (plain and weight.type.is_static and _is_weight(weight, weights)):
+    if not (plain and x.device.is_cpu() and weight.type.is_static and _is_weight(weight, weights)):
         return None
     if not (isinstance(height, int) and isinstance(width, int)):
         return None

@@ -9,6 +9,7 @@ import enum
 
 OUT_OF_MEMORY = -1
 CALLBACK_RAISED = -2
+LOOP_CUT_SHORT = -3  # By a GPU's driver.
 
 MOST_THREADS = 256
 LINE_WORDS = 8  # Words that different threads write are a cache line apart.

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from opweave.devices import CPU, DeviceRef, usable
+from opweave.devices import CPU, DeviceRef
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError
+from opweave.runtime.gpu import dlpack
+from opweave.runtime.gpu.discovery import open_gpu
+from opweave.runtime.gpu.resident import Resident
 
 ALIGNMENT = 64
 
 
 def to_numpy(tensor: Any) -> npt.NDArray[Any]:
-    """A NumPy view of an array or a DLPack tensor."""
+    """A NumPy view of an array or a DLPack tensor, or a copy of one that is on a GPU."""
     if isinstance(tensor, np.ndarray | np.generic | _Tensor) or not hasattr(tensor, "__dlpack__"):
         return np.asarray(tensor)
+    if dlpack.is_on_cuda(tensor):
+        return np.asarray(dlpack.borrow(tensor))
     if str(getattr(tensor, "dtype", "")) == "torch.bfloat16":  # NumPy's DLPack has no bf16.
         import torch  # Loaded already, since this is one of its tensors.
 
@@ -30,31 +35,50 @@ def to_numpy(tensor: Any) -> npt.NDArray[Any]:
         raise ArgumentError(f"cannot read a {type(tensor).__name__} on the CPU: {error}") from None
 
 
-def row_major(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
+def in_place(tensor: Any) -> npt.NDArray[Any] | Resident:
+    """The elements of an array or a DLPack tensor, in whichever memory they are."""
+    if isinstance(tensor, _Tensor):
+        return tensor._data
+    return dlpack.borrow(tensor) if dlpack.is_on_cuda(tensor) else to_numpy(tensor)
+
+
+def row_major(array: npt.NDArray[Any] | Resident) -> npt.NDArray[Any]:
     """`array` as native code takes it. It is copied only if it must be."""
     dtype = DType.from_numpy(array.dtype).to_numpy()
-    return np.require(array, dtype, ("C", "A", "E")).view(dtype)
+    return np.require(np.asarray(array), dtype, ("C", "A", "E")).view(dtype)
+
+
+def aligned_empty(count: int) -> npt.NDArray[np.uint8]:
+    """Bytes that start on a cache line. Even if there are none, a first element can be read."""
+    raw = np.empty(count + ALIGNMENT + 8, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][:count]
 
 
 def aligned_copy(array: npt.NDArray[Any]) -> npt.NDArray[Any]:
     """A row-major copy that starts on a cache line."""
     dtype = DType.from_numpy(array.dtype).to_numpy()
-    raw = np.empty(array.nbytes + ALIGNMENT + 8, np.uint8)
-    start = -raw.ctypes.data % ALIGNMENT
-    copy = raw[start : start + array.nbytes].view(dtype).reshape(array.shape)
+    copy = aligned_empty(array.nbytes).view(dtype).reshape(array.shape)
     copy[...] = array
     return copy
 
 
 class _Tensor:
     __slots__ = ("_data",)  # The native call path reads and writes this one slot.
-    _data: npt.NDArray[Any]
+    _data: npt.NDArray[Any] | Resident
 
     def __init__(self, array: Any, device: str | DeviceRef = "cpu") -> None:
-        usable(device)
-        data = to_numpy(array)
-        from_python = not hasattr(array, "dtype") and data.dtype == np.float64
-        self._data = aligned_copy(data.astype(np.float32) if from_python else data)
+        gpu = open_gpu(device) if DeviceRef.from_device(device).is_gpu() else None
+        data = in_place(array)
+        if not hasattr(array, "dtype") and data.dtype == np.float64:
+            data = np.asarray(data, np.float32)
+        if gpu is None:
+            self._data = aligned_copy(np.asarray(data))
+        elif isinstance(data, Resident) and data.gpu is gpu:
+            with gpu:
+                self._data = data.copy()
+                gpu.synchronize()  # The owner of a borrowed tensor may change it at once.
+        else:
+            self._data = Resident.uploaded(gpu, row_major(data))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,49 +98,63 @@ class _Tensor:
 
     @property
     def device(self) -> DeviceRef:
-        return CPU
+        return DeviceRef.GPU(self._data.gpu.number) if isinstance(self._data, Resident) else CPU
+
+    @property
+    def _device_name(self) -> str:
+        return self._data.gpu.name if isinstance(self._data, Resident) else "cpu"
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
+        if isinstance(self._data, Resident):
+            return self._data.__array__(dtype, copy)
         # A view, so that reshaping it in place cannot change this object.
         return np.array(self._data.view(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
+        if isinstance(self._data, Resident):
+            return dlpack.export(self._data, **options)
         return self._data.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        if isinstance(self._data, Resident):
+            return dlpack.device_of(self._data)
         return self._data.__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._data,)
+        return type(self), (self.to_numpy(), self._device_name)
 
     @classmethod
     def from_numpy(cls, array: Any) -> Self:
         return cls(array)
 
     def to(self, device: Any) -> Self:
-        usable(device)
-        return self
+        """This if it is on `device`, and otherwise a copy there."""
+        name = open_gpu(device).name if DeviceRef.from_device(device).is_gpu() else "cpu"
+        return self if name == self._device_name else type(self)(self, name)
 
     def to_numpy(self) -> npt.NDArray[Any]:
         return np.asarray(self)
 
     def item(self) -> Any:
-        return self._data.item()
+        return self.to_numpy().item()
 
     def tolist(self) -> Any:
-        return self._data.tolist()
+        return self.to_numpy().tolist()
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(np.broadcast_to(0, self.shape))
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        elements = np.array2string(self._data, separator=", ", prefix=f"{name}(")
-        return f"{name}({elements}, dtype={self.dtype})"
+        elements = np.array2string(self.to_numpy(), separator=", ", prefix=f"{name}(")
+        place = f", device={self._device_name!r}" * self.device.is_gpu()
+        return f"{name}({elements}, dtype={self.dtype}{place})"
 
 
 class Array(_Tensor, NDArrayOperatorsMixin):
     """A graph's result. `np.asarray` and DLPack read it without a copy.
+
+    On a GPU it stays there, and `np.asarray` copies it to the host.
 
     Python's operators and indexing work as on a NumPy array, and give one.
     """
@@ -134,13 +172,13 @@ class Array(_Tensor, NDArrayOperatorsMixin):
         )
 
     def __getitem__(self, index: Any) -> Any:
-        return self._data[index]
+        return self.to_numpy()[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._data)
+        return iter(self.to_numpy())
 
     def __bool__(self) -> bool:
-        return bool(self._data)
+        return bool(self.to_numpy())
 
     def __int__(self) -> int:
         return int(self.item())
@@ -149,16 +187,26 @@ class Array(_Tensor, NDArrayOperatorsMixin):
         return float(self.item())
 
     def __index__(self) -> int:
-        return self._data.__index__()
+        return self.to_numpy().__index__()
 
     def __format__(self, spec: str) -> str:
-        return format(self._data, spec)
+        return format(self.to_numpy(), spec)
 
 
 class Buffer(_Tensor):
     """A mutable argument, which starts as a copy of `array`. Graphs update it in place.
 
-    `np.asarray` and DLPack give a live view of it.
+    `np.asarray` and DLPack give a live view of it, except that `np.asarray` copies from a GPU.
     """
 
     __slots__ = ()
+
+
+Holder = TypeVar("Holder", bound=_Tensor)
+
+
+def wrap(kind: type[Holder], data: npt.NDArray[Any] | Resident) -> Holder:
+    """An array or a buffer that shares `data`."""
+    made = object.__new__(kind)
+    made._data = data
+    return made

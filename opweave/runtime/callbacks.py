@@ -10,7 +10,7 @@ import numpy as np
 
 from opweave import dims
 from opweave.errors import ArgumentError, DTypeError, ShapeError
-from opweave.runtime.plan import HostFunction, Launch, Layout, Plan
+from opweave.runtime.plan import HostFunction, Layout, Plan
 from opweave.runtime.profile import Event
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
@@ -39,7 +39,7 @@ def _view(address: int, layout: Layout, sizes: Mapping[str, int]) -> Any:
     return np.frombuffer(memoryview(memory), layout.dtype.to_numpy()).reshape(shape)
 
 
-def _run(function: HostFunction, addresses: Any, sizes: Mapping[str, int]) -> None:
+def run_function(function: HostFunction, addresses: Any, sizes: Mapping[str, int]) -> None:
     name, source = function.name, function.source
     if name not in HOST_FUNCTIONS:
         raise ArgumentError(f"no host callback is registered as {name!r}", source=source)
@@ -67,12 +67,6 @@ def _run(function: HostFunction, addresses: Any, sizes: Mapping[str, int]) -> No
         view[...] = result
 
 
-def _event(launch: Launch, times: Any, sizes: Mapping[str, int]) -> Event:
-    start, end = (times[i] * 10**9 + times[i + 1] for i in (0, 2))
-    flops, moved = (int(dims.bind(size, sizes)) for size in (launch.flops, launch.bytes))
-    return Event(launch.kernel, start, end, flops, moved, launch.sources)
-
-
 def dispatcher(plan: Plan, events: list[Event] | None) -> Any:
     """The C function that runs the host functions of `plan`, and logs timed launches."""
     launches = plan.launches()
@@ -81,9 +75,10 @@ def dispatcher(plan: Plan, events: list[Event] | None) -> Any:
         try:
             known = {name: sizes[i] for i, name in enumerate(plan.sizes)}
             if number >= 0:
-                _run(plan.functions[number], addresses, known)
+                run_function(plan.functions[number], addresses, known)
             elif events is not None:
-                events.append(_event(launches[~number], addresses, known))
+                start, end = (addresses[i] * 10**9 + addresses[i + 1] for i in (0, 2))
+                events.append(Event.of(launches[~number], start, end, known))
         except BaseException as error:
             raised.error = error
             return 1

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opweave.errors import BoundsError, ShapeError
 from opweave.runtime import abi, callbacks
 from opweave.runtime.abi import Call, Input
 from opweave.runtime.array import Array, Buffer
@@ -44,13 +43,8 @@ def _raise_failure(plan: Plan, status: int, sizes: int) -> NoReturn:
         raise error
     if status == abi.OUT_OF_MEMORY:
         raise MemoryError(f"{plan.name} needs more memory than could be allocated")
-    failure, values = (
-        plan.failures[status - 1],
-        (ctypes.c_int64 * len(plan.sizes)).from_address(sizes),
-    )
-    known = ", ".join(f"{name} is {values[plan.sizes.index(name)]}" for name in failure.sizes)
-    kind = BoundsError if failure.kind == "bounds" else ShapeError
-    raise kind(failure.message, f"Here {known}." if known else "", failure.source)
+    values = (ctypes.c_int64 * len(plan.sizes)).from_address(sizes)
+    raise plan.failures[status - 1].error(dict(zip(plan.sizes, values, strict=True)))
 
 
 class _Table(np.ndarray):

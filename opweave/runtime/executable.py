@@ -1,6 +1,6 @@
 """A compiled graph, ready to call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,11 @@ import optree
 
 from opweave import dims
 from opweave.dtypes import DType
-from opweave.errors import ArgumentError, DTypeError, ShapeError
-from opweave.runtime import abi, weights
-from opweave.runtime.array import Buffer, row_major, to_numpy
-from opweave.runtime.entry import Entry
-from opweave.runtime.machine import Library
-from opweave.runtime.plan import Layout, Program
+from opweave.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from opweave.runtime.array import Buffer, in_place, row_major
+from opweave.runtime.gpu.resident import Resident
+from opweave.runtime.linking import Linked
+from opweave.runtime.plan import Layout
 from opweave.runtime.profile import Event
 
 
@@ -23,13 +22,19 @@ def is_python_scalar(x: Any) -> bool:
 
 
 def as_array(name: str, leaf: Any) -> Any:
-    """An argument as a NumPy array, without a copy."""
+    """An argument as a NumPy array or as a GPU's, without a copy."""
     if not (hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")):
         raise ArgumentError(
             f"the argument {name} is a {type(leaf).__name__}, not an array or a number",
             "To pass it as a Python value, name it in static_argnames.",
         )
-    return to_numpy(leaf)
+    return in_place(leaf)
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, Resident) and isinstance(b, Resident):
+        return a.overlaps(b)
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
 
 
 @dataclass(frozen=True)
@@ -48,29 +53,14 @@ class Executable:
 
     def __init__(
         self,
-        program: Program,
-        support: Library,
+        linked: Linked,
         convention: Convention,
-        sources: Mapping[str, weights.Weight],
+        forms: Sequence[Any],
         events: list[Event] | None = None,
     ) -> None:
-        self._program, self._convention, self._plan = program, convention, program.plans[0]
-        library = Library(
-            program.images, [abi.entry_symbol(plan.name) for plan in program.plans], support
-        )
-        preparers = {plan.name: Entry(plan, library, support).call for plan in program.plans[1:]}
-        forms = [
-            weights.prepared(
-                w.prepared_by, [sources[name] for name in w.names], preparers[w.prepared_by]
-            )
-            if w.prepared_by
-            else sources[w.names[0]].plain()
-            for w in self._plan.weights
-        ]
+        self._linked, self._convention, self._plan = linked, convention, linked.program.plans[0]
         results = convention.results
-        self._entry = Entry(
-            self._plan, library, support, forms, convention.scalars, results.is_leaf(), events
-        )
+        self._entry = linked.entry(self._plan, forms, convention.scalars, results.is_leaf(), events)
         self._is_plain = results.is_leaf() or (results.type is tuple and results.is_one_level())
         # An axis such as "n + 1" has a condition that only `_conform` checks.
         self._has_conditions = any(not size.isidentifier() for size in self._plan.sizes)
@@ -122,7 +112,8 @@ class Executable:
         inputs = zip(
             labels, leaves, plan.inputs, plan.buffers, self._convention.scalars, strict=True
         )
-        values = [self._conform_one(*each) for each in inputs]
+        places = zip(labels, inputs, plan.on_gpu("argument"), strict=True)
+        values = [self._placed(label, self._conform_one(*x), on_gpu) for label, x, on_gpu in places]
         shapes = [
             (label, x, layout)
             for label, x, layout in zip(labels, values, plan.inputs, strict=True)
@@ -152,13 +143,21 @@ class Executable:
                     f"{self._convention.name}: one buffer is passed as both {twin} and {label}"
                 )
         # An input that is a view of a buffer must not see that buffer's stores.
-        return [
-            x.copy()
-            if isinstance(x, np.ndarray)
-            and any(np.may_share_memory(x, b._data) for _, b in buffers)
-            else x
-            for x in values
-        ]
+        return [x.copy() if any(_overlap(x, b._data) for _, b in buffers) else x for x in values]
+
+    def _placed(self, label: str, value: Any, on_gpu: bool) -> Any:
+        """A tensor where the entry point can take it. A buffer cannot be moved."""
+        gpu = self._linked.gpu if on_gpu else None
+        if isinstance(value, Buffer) and value._device_name != (name := gpu.name if gpu else "cpu"):
+            raise DeviceError(
+                f"{self._convention.name}: the buffer {label} is on {value._device_name}, "
+                f"not {name}",
+                f"Make it with dsl.Buffer(array, device={name!r}).",
+            )
+        is_there = isinstance(value, Resident) and value.gpu is gpu
+        return (
+            row_major(value) if isinstance(value, np.ndarray | Resident) and not is_there else value
+        )
 
     def _mismatch(self, label: str, found: Any, layout: Layout) -> str:
         given = Layout(DType.from_numpy(found.dtype), found.shape)
@@ -196,4 +195,4 @@ class Executable:
             raise ShapeError(self._mismatch(label, array, layout))
         if DType.from_numpy(array.dtype) is not layout.dtype:
             raise DTypeError(self._mismatch(label, array, layout))
-        return leaf if is_buffer else array.item() if scalar else row_major(array)
+        return leaf if is_buffer else np.asarray(array).item() if scalar else array

@@ -6,12 +6,15 @@ A step names memory by its position in `Plan.memories`, and an error by its posi
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from opweave.dims import Size
 from opweave.dtypes import DType
-from opweave.errors import Source
+from opweave.errors import BoundsError, OpweaveError, ShapeError, Source
+
+LARGEST_DIM = 2**56
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Memory:
 
     kind: Literal["argument", "weight", "result", "constant", "arena", "block"]
     place: int
+    on_gpu: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,11 @@ class Failure:
     message: str
     source: Source | None
     sizes: tuple[str, ...] = ()  # Dims whose values help to explain it.
+
+    def error(self, values: Mapping[str, int]) -> OpweaveError:
+        known = ", ".join(f"{name} is {values[name]}" for name in self.sizes)
+        kind = BoundsError if self.kind == "bounds" else ShapeError
+        return kind(self.message, f"Here {known}." if known else "", self.source)
 
 
 @dataclass(frozen=True)
@@ -157,6 +166,10 @@ class Plan:
     failures: tuple[Failure, ...]
     functions: tuple[HostFunction, ...]
 
+    def on_gpu(self, kind: str) -> list[bool]:
+        """Whether each argument, weight or result is in a GPU's memory."""
+        return [memory.on_gpu for memory in self.memories if memory.kind == kind]
+
     def launches(self) -> list[Launch]:
         def find(steps: tuple[Step, ...]) -> list[Launch]:
             found: list[Launch] = []
@@ -173,8 +186,36 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """One SPIR-V or PTX entry point, which takes its record, the status word and a round.
+
+    A record is a word for the status of its first check, the address of its scratch memory, those
+    of its inputs and outputs, and then its dims. Every workgroup strides over `groups`.
+    """
+
+    name: str
+    image: bytes
+    threads: int
+    shared_bytes: int
+    groups: Size
+    runs: Size = 2  # It has a round for each halving that takes this to 1.
+
+
+@dataclass(frozen=True)
+class GpuKernel:
+    name: str
+    sizes: tuple[str, ...]
+    scratch_bytes: Size
+    phases: tuple[Phase, ...]
+
+
+@dataclass(frozen=True)
 class Program:
-    """A compiled module: the plan of each entry point, main first, and the machine code."""
+    """A compiled module: the plan of each entry point, main first, and the machine code.
+
+    For a GPU, `images` holds an entry point for each kernel that runs on the CPU beside it.
+    """
 
     plans: tuple[Plan, ...]
     images: tuple[bytes, ...]
+    gpu_kernels: tuple[GpuKernel, ...] = ()

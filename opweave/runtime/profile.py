@@ -4,11 +4,14 @@ import json
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
+from opweave import dims
 from opweave.errors import Source
+from opweave.runtime.plan import Launch
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,11 @@ class Event:
     flops: int
     bytes: int  # Of its operands and results, each counted once.
     sources: tuple[Source, ...]
+
+    @classmethod
+    def of(cls, launch: Launch, start: int, end: int, sizes: Mapping[str, int]) -> Self:
+        flops, moved = (int(dims.bind(size, sizes)) for size in (launch.flops, launch.bytes))
+        return cls(launch.kernel, start, end, flops, moved, launch.sources)
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,15 @@ import numpy.typing as npt
 import xxhash
 
 from opweave.errors import ArgumentError
-from opweave.runtime.array import aligned_copy, row_major
+from opweave.runtime.array import aligned_copy, in_place, row_major
+from opweave.runtime.gpu.device import Gpu
+from opweave.runtime.gpu.resident import Resident
 
 Data: TypeAlias = npt.NDArray[Any]
 
 COPIED_BYTES = 2**16
 
-_forms: weakref.WeakValueDictionary[Any, Data] = weakref.WeakValueDictionary()
+_forms: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
 
@@ -48,7 +50,7 @@ class Weight:
 
     def original(self) -> Data:
         if (kept := _forms.get(self.digest)) is not None:
-            return kept
+            return kept  # type: ignore[no-any-return]
         if _digest(self.array) != self.digest:
             raise ArgumentError(
                 f"a captured array of shape {self.array.shape} was edited after the graph used it, "
@@ -57,7 +59,10 @@ class Weight:
             )
         return row_major(self.array)
 
-    def plain(self) -> Data:
+    def plain(self, gpu: Gpu | None = None) -> Data | Resident:
+        if gpu is not None:
+            return _stored((self.digest, gpu), lambda: Resident.uploaded(gpu, self.original()))
+
         def copy() -> Data:
             data = self.original()
             return data if _is_read_only_mapping(data) and data.size else aligned_copy(data)
@@ -98,14 +103,16 @@ class Snapshots:
         self._compiled |= alive
 
 
-def _stored(key: Any, make: Callable[[], Data]) -> Data:
+def _stored(key: Any, make: Callable[[], Data | Resident]) -> Data | Resident:
     with _lock:
         if (form := _forms.get(key)) is None:
             form = _forms[key] = make()
         return form
 
 
-def prepared(recipe: str, sources: Sequence[Weight], prepare: Callable[..., Any]) -> Data:
+def prepared(
+    recipe: str, sources: Sequence[Weight], prepare: Callable[..., Any], gpu: Gpu | None
+) -> Data | Resident:
     """What `prepare` makes of `sources`. Equal recipes compute the same."""
-    key = (recipe, *(source.digest for source in sources))
-    return _stored(key, lambda: np.asarray(prepare(*(source.original() for source in sources))))
+    key = (recipe, gpu, *(source.digest for source in sources))
+    return _stored(key, lambda: in_place(prepare(*(source.original() for source in sources))))

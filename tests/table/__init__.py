@@ -4,14 +4,12 @@
 `cases_*` module of its family, and every check picks it up.
 """
 
-from table import (
-    cases_attention,
-    cases_control,
-    cases_elementwise,
-    cases_nn,
-    cases_reduce,
-    cases_shape,
-)
+import importlib
+import pkgutil
 
-_FAMILIES = (cases_attention, cases_control, cases_elementwise, cases_nn, cases_reduce, cases_shape)
-CASES = [case for family in _FAMILIES for case in family.case.values()]
+CASES = [
+    case
+    for module in pkgutil.iter_modules(__path__)
+    if module.name.startswith("cases_")
+    for case in importlib.import_module(f"table.{module.name}").case.values()
+]

@@ -25,6 +25,7 @@ class _Scores:
 
     q: Value
     k: Value
+    width: Size  # Of the values.
     mask: Value | None
     scale: float
     diagonal: Size | None
@@ -75,6 +76,8 @@ class _Scores:
         rows = (self.k if self.by_key else self.q).shape[-2]
         if isinstance(rows, int) and rows < FEWEST_TILED_ROWS:
             return body()
+        if self.q.device.is_gpu() and {0, 1} & {*self.q.shape[-2:], *self.k.shape[-2:], self.width}:
+            return body()  # Such an axis has no loop, and a GPU's tiles need all of them.
         band: dict[str, Any] = {}
         if self.diagonal is not None:
             band = {"low": -self.diagonal} if self.by_key else {"high": self.diagonal}
@@ -100,7 +103,7 @@ def attention_op(
     promotion.check_dtype(q, FLOATS)
     if mask is not None:
         promotion.check_dtype(mask, FLOATS | BOOLS, "the mask")
-    scores = _Scores(ops.widen(q), ops.widen(k), mask, scale, diagonal)
+    scores = _Scores(ops.widen(q), ops.widen(k), v.shape[-1], mask, scale, diagonal)
     values = ops.widen(v)
 
     def body() -> list[Value]:
@@ -128,8 +131,8 @@ def attention_backward(
     """The cotangents of attention's operands. Tiles of queries, then of keys, redo their scores."""
     dtype = q.dtype
     g, out, q, k, v = map(ops.widen, (g, out, q, k, v))
-    by_query = _Scores(q, k, mask, scale, diagonal)
-    by_key = _Scores(q, k, mask, scale, diagonal, by_key=True)
+    by_query = _Scores(q, k, v.shape[-1], mask, scale, diagonal)
+    by_key = _Scores(q, k, v.shape[-1], mask, scale, diagonal, by_key=True)
     along = ops.sum(g * out)
 
     def slopes(scores: _Scores, weights: Value, along: Value) -> Value:

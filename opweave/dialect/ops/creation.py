@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opweave import dims
-from opweave.devices import CPU, DeviceRef, usable
+from opweave.devices import CPU, DeviceRef
 from opweave.dialect import graph, ops, promotion, scalar, structure
 from opweave.dialect.definition import composite, primitive, wrapper
 from opweave.dialect.elementwise import Reader
@@ -30,7 +30,7 @@ INLINE_ELEMENTS = 8  # A captured array with more becomes a weight, unless it ha
 
 
 def _placed(device: Any) -> DeviceRef:
-    return scope.device if device is None else usable(device)
+    return scope.device if device is None else DeviceRef.from_device(device)
 
 
 @primitive(name="constant")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweave import dims
-from opweave.devices import DeviceRef, usable
+from opweave.devices import DeviceRef
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite, primitive, wrapper
 from opweave.dialect.elementwise import Reader
@@ -18,8 +18,21 @@ from opweave.dtypes import INTEGERS, DType
 from opweave.errors import ArgumentError, ShapeError
 
 __all__ = [
-    "broadcast_op", "broadcast_to", "flatten", "move_axis", "permute", "rebind", "rebind_op",
-    "reshape", "reshape_op", "squeeze", "transfer_to", "transpose", "unbatched", "unsqueeze",
+    "broadcast_op",
+    "broadcast_to",
+    "flatten",
+    "move",
+    "move_axis",
+    "permute",
+    "rebind",
+    "rebind_op",
+    "reshape",
+    "reshape_op",
+    "squeeze",
+    "transfer_to",
+    "transpose",
+    "unbatched",
+    "unsqueeze",
 ]  # fmt: skip
 
 
@@ -172,7 +185,13 @@ def rebind(x: Any, shape: Sequence[DimLike], message: str = "", layout: Any = No
 @primitive()
 def transfer_to(x: Value, device: DeviceRef) -> TensorType:
     """`x` on `device`."""
-    return TensorType(x.dtype, x.shape, usable(device))
+    return TensorType(x.dtype, x.shape, DeviceRef.from_device(device))
+
+
+@primitive()
+def move(x: Value, device: DeviceRef) -> TensorType:
+    """A `transfer_to` that copies, because the two devices do not share memory."""
+    return TensorType(x.dtype, x.shape, device)
 
 
 transfer_to.element(lambda op, at, read: read(op.operands[0], at))

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from opweave.dialect import mlir
-from opweave.lowering.cpu.code import POINTER, Code, Reg
+from opweave.lowering.builder import POINTER, Reg
+from opweave.lowering.cpu.code import Code
 from opweave.runtime.machine import Machine
 
 RESERVE, RELEASE = "opweave_reserve", "opweave_release"

@@ -1,9 +1,10 @@
 """The CPU back end's passes, and the same steps run a kernel at a time to make object files."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from opweave.dialect import convert, mlir
+from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
 from opweave.lowering.cpu.allocator import emit_allocator
 from opweave.lowering.cpu.call import emit_call
@@ -12,8 +13,7 @@ from opweave.lowering.cpu.host import emit_host
 from opweave.lowering.cpu.kernels import emit_kernel
 from opweave.lowering.cpu.pool import emit_pool
 from opweave.lowering.cpu.transpose import emit_transpose
-from opweave.lowering.linalg.reader import is_kernel, read_kernel
-from opweave.lowering.planner import plan_function
+from opweave.lowering.planner import read_module
 from opweave.passes.kernel import Kernel
 from opweave.passes.registry import module_like, register_pass
 from opweave.runtime.abi import kernel_symbol
@@ -28,24 +28,10 @@ _TO_LLVM = (
 _KERNELS_PER_IMAGE = 3  # Each image costs a few milliseconds, and each is compiled on one thread.
 
 
-def _read(module: Any) -> tuple[dict[str, Kernel], list[Plan], list[Any]]:
-    """A module's kernels, the plans of its `ow` functions, and whatever else is in it."""
-    kernels, functions, others = {}, [], []
-    for op in module.body.operations:
-        if is_kernel(op):
-            kernels[op.attributes["sym_name"].value] = read_kernel(op)
-            continue
-        try:
-            functions.append(convert.read_function(op))
-        except convert.ForeignOpError:
-            others.append(op)
-    return kernels, [plan_function(function, kernels) for function in functions], others
-
-
 @register_pass("to-vector")
 def to_vector(module: Any) -> Any:
     """Plan memory, and emit the kernels and the host program as scf and vector code for a CPU."""
-    kernels, plans, others = _read(module)
+    kernels, plans, others = read_module(module)
     result = module_like(module)
     for op in others:
         op.operation.clone(ip=ir.InsertionPoint(result.body))
@@ -71,8 +57,14 @@ def _llvm_ir(module: Any) -> str:
 
 @mlir.active()
 def compile_module(module: Any, machine: Machine, timed: bool = False) -> Program:
-    """Machine code for linalg kernels. LLVM works on some while Python emits the rest."""
-    kernels, plans, _ = _read(module)
+    kernels, plans, _ = read_module(module)
+    return compile_plans(kernels, plans, machine, timed)
+
+
+def compile_plans(
+    kernels: Mapping[str, Kernel], plans: Sequence[Plan], machine: Machine, timed: bool = False
+) -> Program:
+    """Machine code for kernels and plans. LLVM works on some while Python emits the rest."""
     launchings: dict[str, Launching] = {}
     images: list[Future[bytes]] = []
     with ThreadPoolExecutor(thread_count()) as compilers:

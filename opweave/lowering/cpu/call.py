@@ -6,8 +6,9 @@ argument is not exactly what the plan takes it returns None, and Python finds ou
 
 from typing import Any
 
+from opweave.lowering.builder import POINTER, Reg
 from opweave.lowering.cpu.allocator import RELEASE, is_null
-from opweave.lowering.cpu.code import POINTER, Code, Reg
+from opweave.lowering.cpu.code import Code
 from opweave.runtime.abi import Call, Input
 
 # Word offsets in CPython's and NumPy's objects, which their stable ABIs fix.
@@ -75,6 +76,8 @@ class _Call:
         ) as otherwise:
             array.set(code.field(given, _PAYLOAD, POINTER))
             self.demand(~is_null(array.get()))
+            with code.when(self.fits.get()):  # Otherwise it is in a GPU's memory.
+                self.demand(code.field(array.get(), _TYPE).eq(self.header(Call.NDARRAY)))
         with otherwise():
             self.demand(~is_buffer & type_.eq(self.header(Call.NDARRAY)))
         with code.when(self.fits.get()):

@@ -1,235 +1,40 @@
-"""A builder of low-level functions in `scf`, `arith`, `vector` and `llvm` ops.
-
-A pure op is placed as far out of the open loops as its operands allow, and is made only once.
-Python integers are i64 constants that fold. Mutable variables are stack slots, which LLVM turns
-into registers.
-"""
+"""A function for a CPU: memory, masks, atomics and calls."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
-from opweave.lowering.linalg.scalars import constant_attribute, predicate_attribute
-
-POINTER = "!llvm.ptr"
-Word: TypeAlias = "Reg | int"
+from opweave.lowering.builder import POINTER, Builder, Reg, Word, bytes_of, vector_of
 
 _SEQUENTIAL = 7  # LLVM's strongest memory ordering.
 
 
-def vector_of(element: str, lanes: int) -> str:
-    return f"vector<{lanes}x{element}>" if lanes else element
-
-
-def bytes_of(element: str) -> int:
-    return 8 if element == POINTER else int(element[1:]) // 8
-
-
-@dataclass(eq=False)
-class _Scope:
-    block: Any
-    where: Any  # The end of the block, or while an inner scope is open, just before it.
-    depth: int
-    floor: int  # The depth that ops cannot be lifted beyond, because this code may not run.
-    is_open: bool = True
-
-
-def _arithmetic(name: str, swap: bool = False) -> Callable[[Reg, Word], Reg]:
-    def method(self: Reg, other: Word) -> Reg:
-        if isinstance(other, int) and not swap and other == _NEUTRAL.get(name):
-            return self
-        a, b = self, self.code.like(other, self)
-        return self.code.apply(f"arith.{name}", *((b, a) if swap else (a, b)))
-
-    return method
-
-
-def _comparison(name: str) -> Callable[[Reg, Word], Reg]:
-    return lambda self, other: self.code.compare(
-        "arith.cmpi", name, self, self.code.like(other, self)
-    )
-
-
-_NEUTRAL = {"addi": 0, "subi": 0, "muli": 1, "divui": 1}
-
-
-class Reg:
-    """An SSA value. The operators are for integers; `//` and `%` are unsigned."""
-
-    __slots__ = ("code", "element", "handle", "lanes", "scope")
-
-    def __init__(self, code: Code, handle: Any, element: str, lanes: int, scope: _Scope) -> None:
-        self.code, self.handle, self.scope = code, handle, scope
-        self.element, self.lanes = element, lanes  # No lanes means a scalar.
-
-    __add__ = __radd__ = _arithmetic("addi")
-    __mul__ = __rmul__ = _arithmetic("muli")
-    __sub__, __rsub__ = _arithmetic("subi"), _arithmetic("subi", True)
-    __floordiv__, __rfloordiv__ = _arithmetic("divui"), _arithmetic("divui", True)
-    __mod__, __rmod__ = _arithmetic("remui"), _arithmetic("remui", True)
-    __and__, __or__, __xor__ = _arithmetic("andi"), _arithmetic("ori"), _arithmetic("xori")
-    __lshift__, __rlshift__ = _arithmetic("shli"), _arithmetic("shli", True)
-    __rshift__ = _arithmetic("shrui")
-    __lt__, __le__ = _comparison("slt"), _comparison("sle")
-    __gt__, __ge__ = _comparison("sgt"), _comparison("sge")
-    eq, ne = _comparison("eq"), _comparison("ne")
-
-    def __invert__(self) -> Reg:
-        return self ^ -1
-
-    def to(self, element: str, how: str) -> Reg:
-        """Converted by the op `how`, such as `arith.extui`."""
-        return self if element == self.element else self.code.pure(how, element, self.lanes, [self])
-
-
-@dataclass
-class Variable:
-    code: Code
-    slot: Reg
-    element: str
-    lanes: int
-
-    def get(self) -> Reg:
-        return self.code.effect("llvm.load", [self.slot], self.element, self.lanes)
-
-    def set(self, value: Word) -> None:
-        full = self.code.spread(self.code.word(value, self.element), self.lanes)
-        self.code.effect("llvm.store", [full, self.slot])
-
-
-class Code:
+class Code(Builder):
     """One function under construction. Addresses are pointers, and sizes i64."""
 
     def __init__(
         self, module: Any, name: str, inputs: Sequence[str], output: str = "", lift: bool = True
     ) -> None:
-        self.module, self.output, self.lift = module, output, lift
+        self.module, self.output = module, output
         outputs = [mlir.type_(output)] if output else []
-        block = mlir.create_function(module, name, [*map(mlir.type_, inputs)], outputs)
-        self.scopes = [_Scope(block, ir.InsertionPoint(block), 0, 0)]
-        self.args = [
-            Reg(self, a, t, 0, self.scopes[0]) for a, t in zip(block.arguments, inputs, strict=True)
-        ]
-        self._made: dict[Any, Reg] = {}
+        super().__init__(
+            mlir.create_function(module, name, [*map(mlir.type_, inputs)], outputs), lift
+        )
 
     def finish(self, result: Word | None = None) -> None:
         self.effect("func.return", [] if result is None else [self.word(result, self.output)])
-
-    def _create(
-        self,
-        scope: _Scope,
-        name: str,
-        operands: Sequence[Reg],
-        element: str,
-        lanes: int,
-        attributes: dict[str, Any],
-    ) -> Any:
-        types = [mlir.type_(vector_of(element, lanes))] if element else []
-        op = ir.Operation.create(
-            name, types, [x.handle for x in operands], attributes, ip=scope.where
-        )
-        return Reg(self, op.result, element, lanes, scope) if element else None
-
-    def effect(
-        self,
-        name: str,
-        operands: Sequence[Reg],
-        element: str = "",
-        lanes: int = 0,
-        **attributes: Any,
-    ) -> Reg:
-        """An op that stays where it is written."""
-        return self._create(self.scopes[-1], name, operands, element, lanes, attributes)  # type: ignore[no-any-return]
-
-    def pure(
-        self, name: str, element: str, lanes: int, operands: Sequence[Reg], **attributes: Any
-    ) -> Reg:
-        key = (name, element, lanes, *map(id, operands), *attributes.values())
-        made = self._made.get(key)
-        if made is None or not made.scope.is_open:
-            depth = (
-                max(self.scopes[-1].floor, *(x.scope.depth for x in operands)) if operands else 0
-            )
-            made = self._create(self.scopes[depth], name, operands, element, lanes, attributes)
-            self._made[key] = made
-            self._made[id(made), "operands"] = operands  # type: ignore[assignment]  # Keeps their ids taken.
-        return made
-
-    def constant(self, bits: int, element: str = "i64", lanes: int = 0) -> Reg:
-        """An integer, or a float given by its bits."""
-        if element == POINTER:
-            return self.pure("llvm.mlir.zero", POINTER, 0, [])
-        value = constant_attribute(bits % 2 ** int(element[1:]), element)
-        if lanes:
-            value = ir.DenseElementsAttr.get_splat(mlir.type_(vector_of(element, lanes)), value)
-        return self.pure("arith.constant", element, lanes, [], value=value)
-
-    def word(self, value: Word, element: str = "i64") -> Reg:
-        return self.constant(value, element) if isinstance(value, int) else value
-
-    def like(self, value: Word, model: Reg) -> Reg:
-        return self.constant(value, model.element, model.lanes) if isinstance(value, int) else value
-
-    def spread(self, value: Reg, lanes: int) -> Reg:
-        return (
-            value
-            if value.lanes == lanes
-            else self.pure("vector.broadcast", value.element, lanes, [value])
-        )
 
     def lane_numbers(self, element: str, lanes: int, step: int = 1) -> Reg:
         numbers = f"dense<{[i * step for i in range(lanes)]}> : {vector_of(element, lanes)}"
         return self.pure("arith.constant", element, lanes, [], value=mlir.attribute(numbers))
 
-    def apply(self, name: str, *operands: Reg, element: str = "", **attributes: Any) -> Reg:
-        """An op on each lane. Scalar operands are spread over the lanes of the others."""
-        lanes = max(x.lanes for x in operands)
-        spread = [self.spread(x, lanes) for x in operands]
-        return self.pure(name, element or operands[-1].element, lanes, spread, **attributes)
-
-    def compare(self, name: str, predicate: str, a: Reg, b: Reg) -> Reg:
-        return self.apply(name, a, b, element="i1", predicate=predicate_attribute(name, predicate))
-
-    def select(self, condition: Reg, yes: Word, no: Word) -> Reg:
-        element = next((x.element for x in (yes, no) if isinstance(x, Reg)), "i64")
-        return self.apply(
-            "arith.select", condition, self.word(yes, element), self.word(no, element)
-        )
-
-    def minimum(self, a: Word, b: Word) -> Any:
-        return self._extreme(min, "arith.minsi", a, b)
-
-    def maximum(self, a: Word, b: Word) -> Any:
-        return self._extreme(max, "arith.maxsi", a, b)
-
-    def _extreme(self, fold: Callable[[int, int], int], name: str, a: Word, b: Word) -> Word:
-        known = isinstance(a, int) and isinstance(b, int)
-        return fold(a, b) if known else self.apply(name, self.word(a), self.word(b))  # type: ignore[arg-type]
-
     def first_lanes(self, count: Word, lanes: int) -> Reg:
         """A mask of the first `count` lanes, where `count` is at least 0."""
         limit = self.word(self.minimum(count, lanes)).to("i32", "arith.trunci")
         return self.lane_numbers("i32", lanes) < limit
-
-    def shuffle(self, a: Reg, b: Reg, picks: Sequence[int]) -> Reg:
-        return self.pure(
-            "vector.shuffle",
-            a.element,
-            len(picks),
-            [a, b],
-            mask=ir.DenseI64ArrayAttr.get(list(picks)),
-        )
-
-    def lane(self, vector: Reg, number: int) -> Reg:
-        position = ir.DenseI64ArrayAttr.get([number])
-        return self.pure("vector.extract", vector.element, 0, [vector], static_position=position)
 
     def any_lane(self, mask: Reg) -> Reg:
         if not mask.lanes:
@@ -329,28 +134,6 @@ class Code:
             "llvm.intr.prefetch", [pointer], **{k: mlir.integer(v, 32) for k, v in options.items()}
         )
 
-    def stack(self, count: Word, element: str = "i64", alignment: int = 8) -> Reg:
-        """Memory that lasts until the function returns."""
-        attributes = {"elem_type": mlir.attribute(element), "alignment": mlir.integer(alignment)}
-        scope = self.scopes[0 if isinstance(count, int) else -1]
-        slot: Reg = self._create(scope, "llvm.alloca", [self.word(count)], POINTER, 0, attributes)
-        if isinstance(count, int):  # Only slots in the entry block become registers.
-            first = self.scopes[0].block.operations[0]
-            one = self._create(
-                scope, "arith.constant", [], "i64", 0, {"value": mlir.integer(count)}
-            )
-            slot.handle.owner.operands[0] = one.handle
-            one.handle.owner.move_before(first)
-            slot.handle.owner.move_after(one.handle.owner)
-        return slot
-
-    def variable(self, initial: Word, element: str = "i64", lanes: int = 0) -> Variable:
-        if isinstance(initial, Reg):
-            element, lanes = initial.element, lanes or initial.lanes
-        made = Variable(self, self.stack(1, vector_of(element, lanes)), element, lanes)
-        made.set(initial)
-        return made
-
     def _declare(self, name: str, inputs: Sequence[str], output: str) -> None:
         if name not in ir.SymbolTable(self.module.operation):
             signature = ir.FunctionType.get(
@@ -427,60 +210,3 @@ class Code:
         return self.pure(
             "llvm.mlir.addressof", POINTER, 0, [], global_name=ir.FlatSymbolRefAttr.get(name)
         )
-
-    @contextmanager
-    def _inside(
-        self, op: Any, region: int, arguments: Sequence[str], conditional: bool
-    ) -> Iterator[list[Reg]]:
-        outer, block = (
-            self.scopes[-1],
-            op.regions[region].blocks.append(*map(mlir.type_, arguments)),
-        )
-        depth = len(self.scopes)
-        scope = _Scope(
-            block,
-            ir.InsertionPoint(block),
-            depth,
-            depth if conditional or not self.lift else outer.floor,
-        )
-        end, outer.where = outer.where, ir.InsertionPoint(op)
-        self.scopes.append(scope)
-        yield [Reg(self, a, t, 0, scope) for a, t in zip(block.arguments, arguments, strict=True)]
-        if op.name != "scf.while" or region:
-            self.effect("scf.yield", [])
-        self.scopes.pop().is_open, outer.where = False, end
-
-    def _with_regions(self, name: str, operands: Sequence[Reg], regions: int) -> Any:
-        handles = [x.handle for x in operands]
-        return ir.Operation.create(name, [], handles, regions=regions, ip=self.scopes[-1].where)
-
-    @contextmanager
-    def loop(self, start: Word, stop: Word, step: int = 1) -> Iterator[Any]:
-        """`for i in range(start, stop, step)`. A single known trip needs no loop."""
-        if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
-            yield start
-            return
-        op = self._with_regions("scf.for", [*map(self.word, (start, stop, step))], 1)
-        with self._inside(op, 0, ["i64"], conditional=False) as (index,):
-            yield index
-
-    @contextmanager
-    def when(self, condition: Reg | bool) -> Iterator[Callable[[], Any]]:
-        """Runs the block if `condition` holds. It gives a context for the `else`."""
-        op = self._with_regions("scf.if", [self.word(condition, "i1")], 2)
-        with self._inside(op, 0, [], conditional=True):
-            yield functools.partial(self._inside, op, 1, [], True)
-
-    @contextmanager
-    def repeat_while(self, condition: Callable[[], Reg]) -> Iterator[None]:
-        op = self._with_regions("scf.while", [], 2)
-        with self._inside(op, 0, [], conditional=True):
-            self.effect("scf.condition", [condition()])
-        with self._inside(op, 1, [], conditional=True):
-            yield
-
-
-def total(words: Sequence[Word]) -> Any:
-    """A sum that adds the values of outer loops first, so that their part is lifted."""
-    by_depth = sorted(words, key=lambda w: w.scope.depth if isinstance(w, Reg) else 99)
-    return functools.reduce(operator.add, by_depth, 0)

@@ -13,12 +13,13 @@ from opweave import dims
 from opweave.dialect import scalar
 from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
-from opweave.lowering.cpu.code import Reg, Word
-from opweave.lowering.cpu.evaluate import memory_type
-from opweave.lowering.cpu.frame import DEPTH, Frame, Step, is_contraction, is_long, sum_type
+from opweave.lowering.arithmetic import memory_type
+from opweave.lowering.builder import Reg, Word
+from opweave.lowering.cpu.frame import DEPTH, Frame, sum_type
 from opweave.lowering.cpu.microkernel import Product, lanes_of, most_rows, multiply, within_tile
 from opweave.lowering.cpu.tile import Tile
 from opweave.lowering.loops import merge_loops, new_loop, stride
+from opweave.lowering.steps import Step, is_contraction, is_long
 from opweave.passes.kernel import Kernel, Stage, extent_of, offset_of
 
 MOST_BLOCK_ROWS = 1024

@@ -12,18 +12,10 @@ from opweave.dialect import scalar
 from opweave.dialect.scalar import Computed, Loop, Memory, Scalar
 from opweave.dims import Atom, Clamp, Quotient, Size
 from opweave.dtypes import DType
-from opweave.lowering.cpu.code import Code, Reg, Word, total
-from opweave.lowering.linalg.scalars import spelling
+from opweave.lowering.arithmetic import floor_divide, from_half, register_type, to_half
+from opweave.lowering.builder import Reg, Word, total
+from opweave.lowering.cpu.code import Code
 from opweave.lowering.loops import stride
-
-
-def register_type(dtype: DType) -> str:
-    """Halves are only ever moved or converted, so they travel as their bits."""
-    return "i16" if dtype.is_half() else spelling(dtype)
-
-
-def memory_type(dtype: DType) -> str:
-    return "i8" if dtype is DType.bool else register_type(dtype)
 
 
 @dataclass(frozen=True)
@@ -87,9 +79,7 @@ class Evaluator:
             )
             if atom.nonnegative or (isinstance(dividend, int) and isinstance(divisor, int)):
                 return dividend // divisor  # type: ignore[no-any-return]
-            negative = code.word(dividend) < 0  # Rounding down is ~(~a // b) for a negative a.
-            flip = negative.to("i64", "arith.extsi")
-            return ((flip ^ dividend) // divisor) ^ flip  # type: ignore[no-any-return]
+            return floor_divide(code.word(dividend), divisor)
         if by_lane and atom is self.lanes.loop:
             return code.lane_numbers("i64", self.lanes.width) + self.values[atom]
         return self.values[atom]
@@ -131,9 +121,9 @@ class Evaluator:
         if node.detail:
             return code.compare(node.op, node.detail, *args)
         if node.op == "arith.extf" and node.args[0].dtype.is_half():
-            return _from_half(args[0], node.args[0].dtype)
+            return from_half(args[0], node.args[0].dtype)
         if node.op == "arith.truncf" and node.dtype.is_half():
-            return _to_half(args[0], node.dtype)
+            return to_half(args[0], node.dtype)
         if node.op == "arith.bitcast":
             return args[0].to(element, node.op)
         return code.apply(node.op, *args, element=element)
@@ -205,34 +195,3 @@ class Evaluator:
     def fails(self, holds: Scalar) -> Reg:
         """Whether a check fails in any lane."""
         return self.code.any_lane(self._masked(~self.scalar(holds)))
-
-
-def _from_half(bits: Reg, dtype: DType) -> Reg:
-    if dtype is DType.float16:
-        return bits.to("f16", "arith.bitcast").to("f32", "arith.extf")
-    return (bits.to("i32", "arith.extui") << 16).to("f32", "arith.bitcast")
-
-
-def _to_half(x: Reg, dtype: DType) -> Reg:
-    if dtype is DType.float16:
-        return x.to("f16", "arith.truncf").to("i16", "arith.bitcast")
-    bits = x.to("i32", "arith.bitcast")
-    rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
-    is_nan = x.code.compare("arith.cmpf", "uno", x, x)
-    return x.code.select(is_nan, (bits >> 16) | 0x40, rounded).to("i16", "arith.trunci")
-
-
-def combine(how: str, total: Reg, value: Reg) -> Reg:
-    """One step of a reduction."""
-    code = total.code
-    if how not in ("arith.maximumf", "arith.minimumf"):
-        return code.apply(how, total, value)
-    # The op itself also orders -0.0 and 0.0, which costs several more instructions.
-    keeps = code.compare("arith.cmpf", "ogt" if how == "arith.maximumf" else "olt", total, value)
-    return code.select(
-        code.compare("arith.cmpf", "uno", total, total), total, code.select(keeps, total, value)
-    )
-
-
-def multiply_add(a: Reg, b: Reg, total: Reg) -> Reg:
-    return total.code.apply("math.fma", a, b, total) if total.element[0] == "f" else a * b + total

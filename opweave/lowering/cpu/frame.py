@@ -7,21 +7,17 @@ the inputs and outputs, then the dims.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from opweave import dims
 from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Atom, Size
-from opweave.lowering.cpu.code import POINTER, Code, Reg, Word, bytes_of
-from opweave.lowering.cpu.evaluate import (
-    Evaluator,
-    Lanes,
-    Place,
-    combine,
-    memory_type,
-    multiply_add,
-)
+from opweave.lowering.arithmetic import combine, memory_type, multiply_add
+from opweave.lowering.builder import POINTER, Reg, Word, bytes_of
+from opweave.lowering.cpu.code import Code
+from opweave.lowering.cpu.evaluate import Evaluator, Lanes, Place
+from opweave.lowering.steps import is_contraction, is_long
 from opweave.passes.kernel import Kernel, Stage, extent_of
 from opweave.runtime.machine import Machine
 
@@ -41,55 +37,6 @@ class Launching:
     tasks: Size
     scratch_bytes: Size  # For each thread.
     work: Size  # Roughly the number of vector instructions.
-
-
-@dataclass
-class Step:
-    """Stages that run together in one pass over `loops`, the loops that a task runs itself."""
-
-    loops: tuple[Loop, ...]
-    stages: list[Stage] = field(default_factory=list)
-    contracts: bool = False
-
-
-def is_contraction(stage: Stage) -> bool:
-    is_product = stage.value.op in ("arith.mulf", "arith.muli")
-    return stage.kind == "reduce" and stage.combine in ("arith.addf", "arith.addi") and is_product
-
-
-def steps_of(
-    stages: Sequence[Stage], shared: Sequence[Loop], contractions: Sequence[Stage] = ()
-) -> list[Step]:
-    """Puts each stage in the first step that has its loops and comes after what it needs."""
-    steps: list[Step] = []
-    ready: dict[Memory, int] = {}
-    for stage in stages:
-        own = tuple(loop for loop in stage.loops if loop not in shared)
-        contracts = any(stage is other for other in contractions)
-        earliest = max((ready.get(load.detail, 0) for load in stage.loads()), default=0)
-        fitting = (
-            i
-            for i in range(earliest, len(steps))
-            if set(steps[i].loops) == set(own) and not steps[i].contracts
-        )
-        position = len(steps) if contracts else next(fitting, len(steps))
-        if position == len(steps):
-            steps.append(Step(own, contracts=contracts))
-        steps[position].stages.append(stage)
-        ready[stage.target] = position + (stage.kind != "map")
-    return steps
-
-
-def last_reads(steps: Sequence[Step]) -> dict[Memory, int]:
-    """The last step that reads each temporary, for those that outlive their own step."""
-    written = {stage.target: i for i, step in enumerate(steps) for stage in step.stages}
-    reads = (
-        (load.detail, i)
-        for i, step in enumerate(steps)
-        for stage in step.stages
-        for load in stage.loads()
-    )
-    return {memory: i for memory, i in reads if written.get(memory, i) < i}
 
 
 class Frame:
@@ -218,14 +165,6 @@ class Frame:
             // self.machine.lanes
         )
         return Launching(tuple(self.kernel.sizes), self.task_count, self.scratch_bytes, work)
-
-
-def is_multiple(size: Size, factor: int) -> bool:
-    return dims.divide(size, factor)[1] == 0
-
-
-def is_long(size: Size, limit: int) -> bool:
-    return not isinstance(size, int) or size > limit
 
 
 def vector_width(stages: Sequence[Stage], machine: Machine, extent: Size) -> int:

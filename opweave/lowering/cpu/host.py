@@ -8,8 +8,9 @@ from typing import Any
 
 from opweave import dims
 from opweave.dims import Size
+from opweave.lowering.builder import POINTER, Reg, Word
 from opweave.lowering.cpu.allocator import RELEASE, RESERVE
-from opweave.lowering.cpu.code import POINTER, Code, Reg, Word
+from opweave.lowering.cpu.code import Code
 from opweave.lowering.cpu.evaluate import Evaluator
 from opweave.lowering.cpu.frame import KERNEL_INPUTS, STACK_BYTES, Launching
 from opweave.lowering.cpu.pool import PARALLEL_WORK, RUN
@@ -160,7 +161,7 @@ class _Host:
     def _(self, step: plan.Bind) -> bool:
         count = self.code.load(self.address(step.memory))
         self.code.set_field(self.sizes, self.plan.sizes.index(step.name), count)
-        return self.fail_unless((count >= 0) & (count < 2**56), step.failure + 1)
+        return self.fail_unless((count >= 0) & (count < plan.LARGEST_DIM), step.failure + 1)
 
     @step.register
     def _(self, step: plan.Check) -> bool:

@@ -7,13 +7,14 @@ from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.errors import DeviceError
 from opweave.lowering.cpu import contraction
-from opweave.lowering.cpu.frame import Frame, Launching, steps_of
+from opweave.lowering.cpu.frame import Frame, Launching
 from opweave.lowering.cpu.pipeline import schedule_pipeline
 from opweave.lowering.cpu.rows import schedule_rows
 from opweave.lowering.cpu.serial import schedule_scan, schedule_sort
 from opweave.lowering.cpu.tile import is_transposed, schedule_tiles
 from opweave.lowering.expand import expand_math
 from opweave.lowering.loops import normalize, stride
+from opweave.lowering.steps import steps_of
 from opweave.passes.kernel import Kernel
 from opweave.runtime.machine import Machine
 

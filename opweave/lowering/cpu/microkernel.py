@@ -7,10 +7,12 @@ from typing import Any
 from opweave import dims
 from opweave.dialect import scalar
 from opweave.dialect.scalar import Loop, Rewriter, Scalar
-from opweave.lowering.cpu.code import Reg, Word
-from opweave.lowering.cpu.evaluate import Lanes, combine, multiply_add, register_type
-from opweave.lowering.cpu.frame import Ranges, is_multiple
+from opweave.lowering.arithmetic import combine, multiply_add, register_type
+from opweave.lowering.builder import Reg, Word
+from opweave.lowering.cpu.evaluate import Lanes
+from opweave.lowering.cpu.frame import Ranges
 from opweave.lowering.cpu.tile import Tile
+from opweave.lowering.steps import is_multiple
 from opweave.passes.kernel import Stage
 from opweave.runtime.machine import Machine
 

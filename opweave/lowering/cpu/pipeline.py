@@ -10,10 +10,11 @@ from dataclasses import replace
 from opweave.dialect import scalar
 from opweave.dialect.scalar import Loop, Memory
 from opweave.errors import IRError
-from opweave.lowering.cpu.code import Word
-from opweave.lowering.cpu.frame import DEPTH, Frame, Ranges, is_contraction, is_long, steps_of
+from opweave.lowering.builder import Word
+from opweave.lowering.cpu.frame import DEPTH, Frame, Ranges
 from opweave.lowering.cpu.microkernel import Product, lanes_of, multiply
 from opweave.lowering.cpu.tile import Tile
+from opweave.lowering.steps import is_contraction, is_long, steps_of
 from opweave.passes.kernel import Stage, offset_of
 
 

@@ -7,8 +7,9 @@ too and waits only for chunks that were claimed, so a sleeping worker cannot hol
 
 from typing import Any
 
+from opweave.lowering.builder import POINTER, Reg, Word
 from opweave.lowering.cpu.allocator import RESERVE
-from opweave.lowering.cpu.code import POINTER, Code, Reg, Word
+from opweave.lowering.cpu.code import Code
 from opweave.runtime.abi import LINE_WORDS, OUT_OF_MEMORY, POOL_WORDS, Pool, Worker
 from opweave.runtime.machine import Machine
 

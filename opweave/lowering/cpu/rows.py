@@ -5,19 +5,12 @@ from collections.abc import Sequence
 from opweave import dims
 from opweave.dialect.scalar import Computed, Loop, Memory
 from opweave.dims import Size
-from opweave.lowering.cpu.code import Variable, bytes_of
-from opweave.lowering.cpu.evaluate import Place, combine, memory_type
-from opweave.lowering.cpu.frame import (
-    EXACT_TERMS,
-    Frame,
-    Step,
-    is_long,
-    is_multiple,
-    last_reads,
-    steps_of,
-    vector_width,
-)
+from opweave.lowering.arithmetic import combine, memory_type
+from opweave.lowering.builder import Variable, bytes_of
+from opweave.lowering.cpu.evaluate import Place
+from opweave.lowering.cpu.frame import EXACT_TERMS, Frame, vector_width
 from opweave.lowering.loops import stride
+from opweave.lowering.steps import Step, is_long, is_multiple, last_reads, steps_of
 from opweave.passes.kernel import extent_of, offset_of
 
 CACHED_BYTES = 2**20  # A kernel that moves less finds its data in cache.

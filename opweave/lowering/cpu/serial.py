@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 
 from opweave.dialect.scalar import Loop, Rewriter
-from opweave.lowering.cpu.code import Code, Reg
-from opweave.lowering.cpu.evaluate import Evaluator, combine, register_type
-from opweave.lowering.cpu.frame import Frame, is_multiple, vector_width
+from opweave.lowering.arithmetic import combine, register_type
+from opweave.lowering.builder import Reg
+from opweave.lowering.cpu.code import Code
+from opweave.lowering.cpu.evaluate import Evaluator
+from opweave.lowering.cpu.frame import Frame, vector_width
 from opweave.lowering.cpu.tile import Tile
+from opweave.lowering.steps import is_multiple
 from opweave.passes.kernel import Stage
 
 

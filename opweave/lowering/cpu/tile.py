@@ -10,23 +10,13 @@ from typing import Any, cast
 from opweave import dims
 from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
-from opweave.lowering.cpu.code import Reg, Word
-from opweave.lowering.cpu.evaluate import Lanes, Place, combine
-from opweave.lowering.cpu.frame import (
-    DEPTH,
-    EXACT_TERMS,
-    Frame,
-    Ranges,
-    Step,
-    is_long,
-    is_multiple,
-    last_reads,
-    steps_of,
-    sum_type,
-    vector_width,
-)
+from opweave.lowering.arithmetic import combine
+from opweave.lowering.builder import Reg, Word
+from opweave.lowering.cpu.evaluate import Lanes, Place
+from opweave.lowering.cpu.frame import DEPTH, EXACT_TERMS, Frame, Ranges, sum_type, vector_width
 from opweave.lowering.cpu.transpose import TRANSPOSE
 from opweave.lowering.loops import new_loop, stride
+from opweave.lowering.steps import Step, is_long, is_multiple, last_reads, steps_of
 from opweave.passes.kernel import Stage, extent_of, offset_of
 
 STAGED_ROWS = 64

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from opweave.lowering.cpu.code import POINTER, Code, Reg
+from opweave.lowering.builder import POINTER, Reg
+from opweave.lowering.cpu.code import Code
 from opweave.runtime.machine import Machine
 
 TRANSPOSE = "opweave_transpose"

@@ -1,0 +1,35 @@
+"""List the devices that graphs can run on, and say why any other cannot be used."""
+
+import argparse
+from collections.abc import Iterator
+
+from opweave.errors import DeviceError
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _rows() -> Iterator[tuple[str, str]]:
+    from opweave.runtime import threads
+    from opweave.runtime.gpu import discovery
+    from opweave.runtime.machine import Machine
+
+    yield "cpu", f"{Machine.host().cpu}, {threads.thread_count()} threads"
+    for api in discovery.APIS:
+        try:
+            names = [f"{api}:{number}" for number in range(discovery.device_count(api))]
+        except DeviceError as error:
+            names = []
+            yield api, f"not usable: {error.message}"
+        for name in names:
+            try:
+                gpu = discovery.open_gpu(name)
+                yield name, f"{gpu.model}, {gpu.target.summary()}"
+            except DeviceError as error:
+                yield name, f"not usable: {error.message}"
+
+
+def run(options: argparse.Namespace) -> None:
+    for name, description in _rows():
+        print(f"{name:<10}{description}")

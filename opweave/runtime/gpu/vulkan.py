@@ -1,0 +1,232 @@
+"""Vulkan devices. Each submission is waited for, so nothing is in flight between calls."""
+
+import bisect
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import vulkan as vk
+
+from opweave.errors import DeviceError
+from opweave.runtime.gpu.device import Dispatch, Gpu
+from opweave.runtime.gpu.vulkan_features import VERSION, create_device
+from opweave.runtime.plan import Phase
+
+STAGING_BYTES = 2**24
+_PARAMETER_BYTES = 24
+_COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+_MAPPED = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+_USAGE = (
+    vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+)
+_BEST_FIRST = (
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU,
+    vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
+    vk.VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU,
+    vk.VK_PHYSICAL_DEVICE_TYPE_OTHER,
+    vk.VK_PHYSICAL_DEVICE_TYPE_CPU,
+)
+
+
+@contextmanager
+def _explained(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory):
+        raise MemoryError(f"Vulkan has no memory left to {action}") from None
+    except vk.VkError as error:
+        raise DeviceError(f"Vulkan could not {action}: {type(error).__name__}") from None
+
+
+@functools.cache
+def _instance() -> tuple[Any, list[Any]]:
+    application = vk.VkApplicationInfo(apiVersion=VERSION)
+    with _explained("find a driver"):
+        instance = vk.vkCreateInstance(vk.VkInstanceCreateInfo(pApplicationInfo=application), None)
+        found = list(vk.vkEnumeratePhysicalDevices(instance))
+    found.sort(key=lambda x: _BEST_FIRST.index(vk.vkGetPhysicalDeviceProperties(x).deviceType))
+    return instance, found
+
+
+def count() -> int:
+    return len(_instance()[1])
+
+
+class _Block(NamedTuple):
+    address: int
+    buffer: Any
+    memory: Any
+
+
+@dataclass(eq=False)
+class _Pipeline:
+    handle: Any
+
+
+class Vulkan(Gpu):
+    def __init__(self, number: int) -> None:
+        instance, physical = _instance()[0], _instance()[1][number]
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
+        family = next(i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        with _explained("open the device"):
+            self._device, target, self._largest = create_device(instance, physical, family)
+            self._queue = vk.vkGetDeviceQueue(self._device, family, 0)
+            resettable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
+            self._pool = self._create("CommandPool", queueFamilyIndex=family, flags=resettable)
+            constants = vk.VkPushConstantRange(_COMPUTE, 0, _PARAMETER_BYTES)
+            self._layout = self._create("PipelineLayout", pPushConstantRanges=[constants])
+            self._memory_kinds = vk.vkGetPhysicalDeviceMemoryProperties(physical)
+            self._blocks: list[_Block] = []  # By address.
+            self._staging = self._block(
+                STAGING_BYTES, _MAPPED, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+            )
+            mapped = vk.vkMapMemory(self._device, self._staging.memory, 0, STAGING_BYTES, 0)
+            self._staged, self._transfers = np.frombuffer(mapped, np.uint8), self._commands()
+        access = vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT
+        self._all_writes = vk.VkMemoryBarrier(srcAccessMask=access, dstAccessMask=access)
+        model = vk.vkGetPhysicalDeviceProperties(physical).deviceName
+        super().__init__("vulkan", number, model, target)
+
+    def _create(self, kind: str, **fields: Any) -> Any:
+        info = getattr(vk, f"Vk{kind}CreateInfo")(**fields)
+        return getattr(vk, f"vkCreate{kind}")(self._device, info, None)
+
+    def _block(self, size: int, needed: int, preferred: int = 0) -> _Block:
+        buffer = self._create("Buffer", size=size, usage=_USAGE)
+        needs, kinds = vk.vkGetBufferMemoryRequirements(self._device, buffer), self._memory_kinds
+        kind = next(
+            i
+            for flags in (needed | preferred, needed)
+            for i in range(kinds.memoryTypeCount)
+            if needs.memoryTypeBits >> i & 1 and kinds.memoryTypes[i].propertyFlags & flags == flags
+        )
+        addressed = vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        info = vk.VkMemoryAllocateInfo(
+            pNext=addressed, allocationSize=needs.size, memoryTypeIndex=kind
+        )
+        try:
+            memory = vk.vkAllocateMemory(self._device, info, None)
+        except vk.VkError:
+            vk.vkDestroyBuffer(self._device, buffer, None)
+            raise
+        vk.vkBindBufferMemory(self._device, buffer, memory, 0)
+        # Not the package's wrapper, which drops the result.
+        which = vk.VkBufferDeviceAddressInfo(buffer=buffer)
+        address = vk.lib.vkGetBufferDeviceAddress(self._device, vk.ffi.addressof(which))
+        return _Block(address, buffer, memory)
+
+    def _reserve(self, size: int) -> int | None:
+        if size > self._largest:
+            return None
+        try:
+            with _explained("allocate"):
+                block = self._block(size, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
+        except MemoryError:
+            return None
+        bisect.insort(self._blocks, block, key=lambda block: block.address)
+        return block.address
+
+    def _position(self, address: int) -> int:
+        return bisect.bisect_right(self._blocks, address, key=lambda block: block.address) - 1
+
+    def _release(self, address: int) -> None:
+        block = self._blocks.pop(self._position(address))
+        vk.vkDestroyBuffer(self._device, block.buffer, None)
+        vk.vkFreeMemory(self._device, block.memory, None)
+
+    def _commands(self) -> Any:
+        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pool, commandBufferCount=1)
+        return vk.vkAllocateCommandBuffers(self._device, info)[0]
+
+    def _barrier(self, commands: Any) -> None:
+        device = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+        readers = device | vk.VK_PIPELINE_STAGE_HOST_BIT
+        vk.vkCmdPipelineBarrier(
+            commands, device, readers, 0, 1, [self._all_writes], 0, None, 0, None
+        )
+
+    def _submit(self, commands: Any) -> None:
+        with _explained("run its work"):
+            submission = vk.VkSubmitInfo(pCommandBuffers=[commands])
+            vk.vkQueueSubmit(self._queue, 1, [submission], vk.VK_NULL_HANDLE)
+            vk.vkQueueWaitIdle(self._queue)
+
+    def _transfer(self, target: int | None, source: int | None, count: int) -> None:
+        """Copies between two addresses, where None is the staging buffer."""
+        (reading, start), (writing, offset) = (
+            (self._staging, self._staging.address)
+            if address is None
+            else (self._blocks[self._position(address)], address)
+            for address in (source, target)
+        )
+        region = vk.VkBufferCopy(start - reading.address, offset - writing.address, count)
+        vk.vkBeginCommandBuffer(self._transfers, vk.VkCommandBufferBeginInfo())
+        vk.vkCmdCopyBuffer(self._transfers, reading.buffer, writing.buffer, 1, [region])
+        self._barrier(self._transfers)
+        vk.vkEndCommandBuffer(self._transfers)
+        self._submit(self._transfers)
+
+    def upload(self, address: int, data: npt.NDArray[Any]) -> None:
+        for start, part in _parts(data):
+            self._staged[: len(part)] = part
+            self._transfer(address + start, None, len(part))
+
+    def download(self, address: int, data: npt.NDArray[Any]) -> None:
+        for start, part in _parts(data):
+            self._transfer(None, address + start, len(part))
+            part[:] = self._staged[: len(part)]
+
+    def copy(self, target: int, source: int, count: int) -> None:
+        if count:
+            self._transfer(target, source, count)
+
+    def load(self, phase: Phase) -> Any:
+        device = self._device
+        with _explained(f"compile {phase.name}"):
+            shader = self._create("ShaderModule", codeSize=len(phase.image), pCode=phase.image)
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                stage=_COMPUTE, module=shader, pName=phase.name
+            )
+            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self._layout)
+            handle = vk.vkCreateComputePipelines(device, vk.VK_NULL_HANDLE, 1, [info], None)[0]
+        vk.vkDestroyShaderModule(device, shader, None)
+        pipeline = _Pipeline(handle)
+        weakref.finalize(
+            pipeline, self.chores.append, lambda: vk.vkDestroyPipeline(device, handle, None)
+        )
+        return pipeline
+
+    def record(self, dispatches: Sequence[Dispatch]) -> Callable[[], None]:
+        commands = self._commands()
+        vk.vkBeginCommandBuffer(commands, vk.VkCommandBufferBeginInfo())
+        for pipeline, groups, parameters in dispatches:
+            vk.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
+            words = vk.ffi.new("int64_t[]", parameters)
+            vk.vkCmdPushConstants(commands, self._layout, _COMPUTE, 0, _PARAMETER_BYTES, words)
+            vk.vkCmdDispatch(commands, groups, 1, 1)
+            self._barrier(commands)
+        vk.vkEndCommandBuffer(commands)
+        replay = functools.partial(self._submit, commands)
+        free = functools.partial(vk.vkFreeCommandBuffers, self._device, self._pool, 1, [commands])
+        weakref.finalize(replay, self.chores.append, free)
+        return replay
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _parts(data: npt.NDArray[Any]) -> Iterator[tuple[int, npt.NDArray[np.uint8]]]:
+    """An array's bytes in pieces that fit the staging buffer, each with its offset."""
+    for start in range(0, data.nbytes, STAGING_BYTES):
+        yield start, data.reshape(-1).view(np.uint8)[start : start + STAGING_BYTES]
+
+
+open_device = Vulkan
