@@ -201,6 +201,16 @@ class Buffer(_Tensor):
 
     __slots__ = ()
 
+    @staticmethod
+    def sharing(array: npt.NDArray[Any]) -> Buffer:
+        """A buffer on the CPU that is the memory of a writable, row-major array: no copy."""
+        if not (isinstance(array, np.ndarray) and array.flags.carray and array.dtype.isnative):
+            raise ArgumentError(
+                "a buffer can share only a writable, row-major NumPy array",
+                "dsl.Buffer(array) makes a copy of any other.",
+            )
+        return wrap(Buffer, array.view(DType.from_numpy(array.dtype).to_numpy()))
+
 
 Holder = TypeVar("Holder", bound=_Tensor)
 
