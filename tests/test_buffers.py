@@ -186,7 +186,8 @@ def test_a_subgraph_stores_in_program_order():
     assert [x.item() for x in f(dsl.Buffer(np.array(0)))] == [1, 2, 3]
 
 
-def test_loading_a_buffer_that_is_not_an_argument_is_refused():
-    buffer = dsl.Buffer(np.zeros(2, np.float32))
-    with pytest.raises(TypeError, match=r"(?i)buffer"):
-        dsl.graph(lambda: ops.buffer_load(buffer))()
+@pytest.mark.parametrize("use", [ops.buffer_load, ops.exp, lambda b: ops.buffer_store(b, 1.0)])
+def test_a_buffer_that_is_not_an_argument_is_refused(use):
+    buffer = dsl.Buffer(np.zeros((), np.float32))
+    with pytest.raises(TypeError, match=r"cannot capture a dsl\.Buffer"):
+        dsl.graph(lambda: use(buffer))()

@@ -5,6 +5,7 @@ import gc
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl
@@ -135,3 +136,10 @@ def test_the_ir_does_not_depend_on_the_values_of_weights():
         return dsl.graph(lambda x: x @ w).mlir(whole(64))
 
     assert text(whole(64, 64)) == text(whole(64, 64, seed=1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_pytorch_parameter_may_be_captured(dtype):
+    x, weight = whole(2, 5), whole(7, 5, seed=1)
+    parameter = torch.nn.Parameter(torch.tensor(weight, dtype=dtype))
+    assert_array_equal(dsl.graph(lambda x: x @ parameter.T)(x), x @ weight.T)

@@ -20,6 +20,7 @@ from opweave.dialect.value import Value
 from opweave.dims import DimLike
 from opweave.dtypes import FLOATS, NUMBERS, DType, as_dtype, extremes
 from opweave.errors import ArgumentError, DTypeError, TraceError
+from opweave.runtime.array import Buffer, to_numpy
 
 __all__ = [
     "constant", "constant_external", "constant_op", "empty", "full", "hann_window", "iota",
@@ -75,13 +76,18 @@ def constant(value: Any, dtype: DType | None = None, device: DeviceRef | None = 
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(value, Value):
         raise TraceError(f"a traced {value.type} is not a constant", "Use it as it is.")
+    if isinstance(value, Buffer):  # As a constant, it would silently miss every later store.
+        raise ArgumentError(
+            "a graph cannot capture a dsl.Buffer",
+            "Pass it as an argument. To freeze what it holds now, capture np.array(buffer).",
+        )
     with graph.changed(device=_placed(device)):
         if isinstance(value, np.generic) and dtype:
             value = value.item()
         if not hasattr(value, "__array__") and not hasattr(value, "__dlpack__"):
             array = _literal(value, dtype)
         else:
-            array = np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+            array = to_numpy(value)
         made = _from_array(array, value)
         return ops.convert(made, dtype or made.dtype)
 
