@@ -17,6 +17,7 @@ from opweave.dialect.types import Shape, Type
 from opweave.dialect.value import Value
 from opweave.dtypes import DType
 from opweave.passes.folds import folds
+from opweave.passes.registry import function_pass
 from opweave.passes.rewriting import Rules, rewrite
 
 FEWEST_CHANNELS = 32  # With fewer, the transforms cost what the products save.
@@ -123,8 +124,9 @@ def _convolve(x: Value, weight: Value, shape: Shape) -> Value:
     return ops.slice_op(_transform_output(products), [0] * 4, [1] * 4, shape)  # type: ignore[no-any-return]
 
 
+@function_pass("winograd")
 def use_winograd(function: Function) -> Function:
-    """Rewrites the convolutions of a decomposed function that gain by it."""
+    """Use Winograd's F(2x2, 3x3) for the decomposed convolutions that gain by it."""
     if not any(op.definition is ops.windows for op in function.body.walk()):
         return function
     count, rules = len(function.inputs), Rules()

@@ -16,4 +16,6 @@ config.test_source_root = str(here)
 config.test_exec_root = lit_config.params.get("output", str(root / "build" / "lit"))
 config.substitutions += [("FileCheck", "filecheck"), ("%examples", f'"{root / "examples"}"')]
 config.environment["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-config.environment |= {k: v for k, v in os.environ.items() if k.startswith("OPWEAVE_")}
+config.environment |= {
+    name: value for name, value in os.environ.items() if name.startswith(("OPWEAVE_", "PYTHONPATH"))
+}
