@@ -46,7 +46,7 @@ def test_the_key_the_machine_and_the_compiler_each_choose_the_entry(monkeypatch)
     assert cache.cached("a", HOST, lambda: b"again") == b"first"
     assert cache.cached("b", HOST, lambda: b"key") == b"key"
     assert cache.cached("a", replace(HOST, features=""), lambda: b"machine") == b"machine"
-    monkeypatch.setattr(cache, "_compiler_version", lambda: b"next")
+    monkeypatch.setattr(cache, "compiler_version", lambda: b"next")
     assert cache.cached("a", HOST, lambda: b"compiler") == b"compiler"
 
 

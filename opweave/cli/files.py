@@ -2,12 +2,12 @@
 
 import os
 import re
-import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from opweave.cli.diagnostics import DiagnosedError, Place
+from opweave.runtime.atomic import replacing
 
 SEPARATOR = "// -----\n"
 
@@ -42,27 +42,15 @@ def read_parts(path: str, split: bool) -> list[Part]:
     return parts
 
 
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".opt-tool-{os.getpid()}")
-    try:
-        draft.write_bytes(data)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def write(path: str, text: str) -> None:
     try:
         if path == "-":
             sys.stdout.flush()  # What passes printed comes first.
             sys.stdout.buffer.write(text.encode())
             sys.stdout.buffer.flush()
-        elif Path(path).exists() and not Path(path).is_file():  # A device or a pipe.
-            Path(path).write_bytes(text.encode())
         else:
-            _replace(Path(path).resolve(), text.encode())
+            with replacing(path, durable=False) as file:
+                file.write(text.encode())
     except BrokenPipeError:
         pass  # The reader, such as `head`, has all that it wants.
     except OSError as error:

@@ -103,13 +103,17 @@ def link(function: Function, device: str | DeviceRef, timed: bool = False) -> Li
     return Linked(compile_for_gpu(function, target_of(gpu)), support_library, gpu)
 
 
-def support_library() -> Library:
+def support(machine: Machine) -> bytes:
     def build() -> bytes:
         from opweave.lowering.cpu import backend
 
-        return backend.compile_support(Machine.host())
+        return backend.compile_support(machine)
 
-    return load_support(lambda: cache.cached("support", Machine.host(), build))
+    return cache.cached("support", machine, build)
+
+
+def support_library() -> Library:
+    return load_support(lambda: support(Machine.host()))
 
 
 def _try_support_library() -> None:

@@ -11,18 +11,19 @@ from typing import Any, NamedTuple, overload
 import optree
 
 from opweave.devices import DeviceRef, parse_device
-from opweave.dialect import convert, mlir, ops, promotion, registration
 from opweave.dialect import graph as ir_graph
+from opweave.dialect import mlir, ops, promotion
 from opweave.dialect.cloning import Cloner, renamed_dims
 from opweave.dialect.graph import Function, scope
 from opweave.dialect.types import Type
 from opweave.dialect.value import Value
 from opweave.dims import Size, symbols
-from opweave.dsl import compiling, tracing
+from opweave.dsl import compiling, shipping, tracing
 from opweave.dsl.signatures import Form, Parameters
-from opweave.errors import ArgumentError, IRError
+from opweave.errors import ArgumentError
 from opweave.runtime.array import Buffer
-from opweave.runtime.executable import Convention, Executable
+from opweave.runtime.convention import Convention
+from opweave.runtime.executable import Executable
 from opweave.runtime.profile import Event, Profile
 from opweave.runtime.weights import Snapshots, Weight
 
@@ -188,11 +189,10 @@ class GraphFunction:
         recorder = tracing.Recorder(self._named, self._snapshots)
         function, results = self._trace(recorder, form, inputs, scalars)
         sources = {name: self._supplied(name, weight) for name, weight in recorder.arrays.items()}
-        linked = compiling.link(function, self._place, timed=events is not None)
         convention = Convention(
             self._name, form.tree, results, self._parameters.labels(form), scalars
         )
-        executable = Executable(linked, convention, linked.forms(sources), events)
+        executable = shipping.assemble(function, self._place, convention, sources, events)
         self._snapshots.keep_traced()
         return executable
 
@@ -280,13 +280,7 @@ def from_mlir(text: str, weights: Mapping[str, Any] | None = None) -> GraphFunct
     """
     if not isinstance(text, str):
         raise ArgumentError(f"from_mlir takes the text of a module, not a {type(text).__name__}")
-    module = registration.parse(text)
-    with mlir.active():
-        functions = [convert.read_function(op) for op in module.body.operations]
-    if not functions or any(weight.prepared_by for weight in functions[0].weights):
-        raise IRError("from_mlir needs a module with a function at the traced stage")
-    function = next((found for found in functions if found.name == "main"), functions[0])
-    registration.check_symbols(function)
+    function = shipping.read_traced(text)
 
     def run(*args: Value) -> Any:
         results = replay(function, args)

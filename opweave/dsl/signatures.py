@@ -13,12 +13,10 @@ from opweave.devices import DeviceRef
 from opweave.dialect.types import BufferType, TensorType, Type
 from opweave.dialect.value import Value
 from opweave.dims import Size
-from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from opweave.runtime.array import Array, Buffer
+from opweave.runtime.convention import WIDE
 from opweave.runtime.executable import as_array, is_python_scalar
-
-_WIDE = {bool: DType.bool, int: DType.int64, float: DType.float64}
 
 
 @dataclass(frozen=True)
@@ -169,8 +167,8 @@ class Parameters:
                 is_buffer = isinstance(leaf, Buffer) and isinstance(declared, TensorType)
                 found = declared.as_buffer() if is_buffer else declared  # type: ignore[union-attr]
             elif is_python_scalar(leaf):
-                scalar = next(kind for kind in _WIDE if isinstance(leaf, kind))
-                found = TensorType(_WIDE[scalar], [], self.device)
+                scalar = next(kind for kind in WIDE if isinstance(leaf, kind))
+                found = TensorType(WIDE[scalar], [], self.device)
             else:
                 is_plain = isinstance(leaf, np.ndarray | Array | Buffer)
                 array = leaf if is_plain else as_array(self.labels(form)[i], leaf)

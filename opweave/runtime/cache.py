@@ -7,13 +7,13 @@ so a reader sees all of it or none. The cache only saves time, so a disk that fa
 import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 import xxhash
 
+from opweave.runtime.atomic import replacing
 from opweave.runtime.machine import Machine
 
 MOST_BYTES = 2**29
@@ -25,7 +25,7 @@ def folder() -> Path:
 
 
 @functools.cache
-def _compiler_version() -> bytes:
+def compiler_version() -> bytes:
     """A digest of our own source, so that editing a pass is a new version too."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in sources))
@@ -33,7 +33,7 @@ def _compiler_version() -> bytes:
 
 def cached(key: str, machine: Machine, make: Callable[[], bytes]) -> bytes:
     """What `make` gave for this key, compiler and machine, now or in an earlier process."""
-    name = xxhash.xxh3_128_hexdigest(_compiler_version() + f"{machine}{key}".encode())
+    name = xxhash.xxh3_128_hexdigest(compiler_version() + f"{machine}{key}".encode())
     path = folder() / f"{name}{_SUFFIX}"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -51,13 +51,8 @@ def cached(key: str, machine: Machine, make: Callable[[], bytes]) -> bytes:
 
 def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, unfinished = tempfile.mkstemp(_SUFFIX, "unfinished-", path.parent)
-    try:
-        with open(handle, "wb") as file:
-            file.write(data)
-        os.replace(unfinished, path)
-    finally:
-        Path(unfinished).unlink(missing_ok=True)
+    with replacing(path, durable=False) as file:
+        file.write(data)
 
 
 def trim(most_bytes: int) -> None:

@@ -1,7 +1,6 @@
 """A compiled graph, ready to call."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,16 @@ import optree
 from opweave import dims
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from opweave.runtime import nests
 from opweave.runtime.array import Buffer, in_place, row_major
+from opweave.runtime.atomic import PathLike
+from opweave.runtime.convention import Convention
 from opweave.runtime.gpu.resident import Resident
 from opweave.runtime.linking import Linked
 from opweave.runtime.plan import Layout
 from opweave.runtime.profile import Event
+from opweave.runtime.saved import saving
+from opweave.runtime.saved.portable import compiler
 
 
 def is_python_scalar(x: Any) -> bool:
@@ -37,17 +41,6 @@ def _overlap(a: Any, b: Any) -> bool:
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
 
 
-@dataclass(frozen=True)
-class Convention:
-    """How Python's arguments and results map to the flat ones of a plan."""
-
-    name: str
-    arguments: optree.PyTreeSpec
-    results: optree.PyTreeSpec
-    labels: tuple[str, ...]  # Each input, as the user would name it.
-    scalars: tuple[type | None, ...]  # The type of each input that is a Python scalar.
-
-
 class Executable:
     """One compiled signature of a graph. It takes the arguments that are not static."""
 
@@ -56,10 +49,11 @@ class Executable:
         linked: Linked,
         convention: Convention,
         forms: Sequence[Any],
+        contents: Callable[[], saving.Contents],
         events: list[Event] | None = None,
     ) -> None:
         self._linked, self._convention, self._plan = linked, convention, linked.program.plans[0]
-        results = convention.results
+        self._contents, results = contents, convention.results
         self._entry = linked.entry(self._plan, forms, convention.scalars, results.is_leaf(), events)
         self._is_plain = results.is_leaf() or (results.type is tuple and results.is_one_level())
         # An axis such as "n + 1" has a condition that only `_conform` checks.
@@ -71,6 +65,16 @@ class Executable:
     def kernels(self) -> list[str]:
         """The name of each kernel that a call launches, in order. Equal kernels have one name."""
         return [launch.kernel for launch in self._plan.launches()]
+
+    def save(self, path: PathLike, target: str | None = None) -> None:
+        """Writes the file that `opweave.runtime.load` reads. On failure, an old file stays whole.
+
+        `target` names a CPU, such as `"x86-64-v3"`, to compile for in place of this one.
+        """
+        contents = self._contents()
+        if target is not None:
+            contents = compiler("a target needs new code").retarget(contents, target)
+        saving.save(path, contents)
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -87,7 +91,7 @@ class Executable:
                 f"{name} takes {expected.num_children} arguments, but got {len(args)}"
             )
         leaves, found = optree.tree_flatten(args)
-        if found != expected:
+        if not nests.alike(found, expected):
             raise ArgumentError(
                 f"{name} was compiled for arguments like {expected}, but got {found}"
             )

@@ -1,0 +1,51 @@
+"""What any release can compile again, for any machine: the traced IR and the original weights."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opweave.runtime.gpu.resident import Resident
+from opweave.runtime.saved import LoadError
+from opweave.runtime.weights import Data
+
+Move: TypeAlias = tuple[str, Sequence[int]]
+
+MOVES: dict[str, Callable[[Any, Sequence[int]], Data]] = {
+    "permute": np.transpose,
+    "reshape": np.reshape,
+    "crop": lambda array, shape: array[(*map(slice, shape), ...)],
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A weight, as moves of an array's elements. So one that is only packed needs no other copy."""
+
+    array: Data | Resident
+    moves: Sequence[Move] = ()
+
+    def original(self) -> Data:
+        array = np.asarray(self.array)
+        for name, numbers in self.moves:
+            array = MOVES[name](array, numbers)
+        return array
+
+
+@dataclass(frozen=True)
+class Portable:
+    ir: str
+    weights: Mapping[str, Stored]
+
+
+def compiler(need: str) -> Any:
+    """`opweave.dsl.shipping`. Only here does the runtime call upward, and only as a last resort."""
+    try:
+        return importlib.import_module("opweave.dsl.shipping")
+    except ImportError as error:
+        raise LoadError(
+            f"{need}, and the compiler cannot be imported: {error}",
+            "Install opweave with its dependencies, or save the file again for this machine.",
+        ) from None
