@@ -86,8 +86,8 @@ def initial_params(config: Config) -> Tree:
     }
 
 
-def logits(config: Config, params: Tree, tokens: Any, key: Any = None) -> Any:
-    """f32 scores for the character after each of `tokens`. Without a key there is no dropout."""
+def logits(config: Config, params: Tree, tokens: Any, keys: Any = None) -> Any:
+    """f32 scores for the character after each of `tokens`. Dropout needs a key for each window."""
     if config.bf16:
         params = optim.cast_floats(params, DType.bfloat16)
 
@@ -95,7 +95,10 @@ def logits(config: Config, params: Tree, tokens: Any, key: Any = None) -> Any:
         return ops.layer_norm(x, weights["gamma"], weights["beta"], 1e-5)
 
     def drop(x: Any, site: int) -> Any:
-        return x if key is None else ops.dropout(x, ops.fold_in(key, site), config.dropout)
+        def one(window: Any, key: Any) -> Any:
+            return ops.dropout(window, ops.fold_in(key, site), config.dropout)
+
+        return x if keys is None else dsl.vmap(one)(x, keys)
 
     x = ops.gather(params["characters"], tokens, axis=0) + params["positions"]
     for i, block in enumerate(params["blocks"]):
@@ -108,16 +111,18 @@ def logits(config: Config, params: Tree, tokens: Any, key: Any = None) -> Any:
     return ops.cast(norm(x, params["norm"]) @ params["characters"].T, DType.float32)
 
 
-def make_step(config: Config) -> Callable[..., dsl.Array]:
-    """One native call that finds the loss and its gradient, and updates the buffers."""
+def make_step(config: Config, world: dsl.World) -> Callable[..., dsl.Array]:
+    """One native call that finds the gradient, averages it over the ranks and applies it."""
 
-    def loss_of(params: Tree, windows: Any, key: Any) -> Any:
-        return ops.cross_entropy(logits(config, params, windows[:, :-1], key), windows[:, 1:])
+    def loss_of(params: Tree, windows: Any, keys: Any) -> Any:
+        return ops.cross_entropy(logits(config, params, windows[:, :-1], keys), windows[:, 1:])
 
     @dsl.graph
-    def train_step(params: Tree, state: Tree, windows: Any, lr: Any) -> Any:
-        key = ops.fold_in(config.seed, ops.buffer_load(state["step"]))
-        loss, grads = dsl.value_and_grad(loss_of)(optim.load(params), windows, key)
+    def train_step(params: Tree, state: Tree, windows: Any, numbers: Any, lr: Any) -> Any:
+        # By a window's number in the whole batch, so that any count of ranks drops the same.
+        keys = ops.fold_in(ops.fold_in(config.seed, ops.buffer_load(state["step"])), numbers)
+        mine = dsl.value_and_grad(loss_of)(optim.load(params), windows, keys)
+        loss, grads = optim.mean_over_ranks(mine, world)
         grads, _ = optim.clip_grad_norm(grads, MAX_GRAD_NORM)
         OPTIMIZER.step(params, grads, state, lr)
         return loss
@@ -138,19 +143,26 @@ def lr_at(config: Config, step: int) -> float:
 
 
 class Run:
-    """A model in training, with its optimiser state and its loss at every step so far."""
+    """A model in training, with its optimiser state and its loss at every step so far.
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    Under `mpiexec`, every rank holds all of that, and works on an equal share of each batch.
+    """
+
+    def __init__(self, config: Config, world: dsl.World | None = None) -> None:
+        self.config, world = config, world or dsl.world()
+        if config.batch % world.size:
+            raise ValueError(f"{world.size} ranks do not divide a batch of {config.batch}")
+        self.share = np.split(np.arange(config.batch), world.size)[world.rank]
         self.params = optim.buffers(initial_params(config))
         self.state = OPTIMIZER.init(self.params)
         self.losses: list[float] = []
-        self.train_step = make_step(config)
+        self.train_step = make_step(config, world)
 
     def advance(self, tokens: Tokens) -> float:
         step = len(self.losses)
-        windows, lr = batch_at(self.config, tokens, step), lr_at(self.config, step)
-        self.losses.append(float(self.train_step(self.params, self.state, windows, lr)))
+        windows, lr = batch_at(self.config, tokens, step)[self.share], lr_at(self.config, step)
+        loss = self.train_step(self.params, self.state, windows, self.share, lr)
+        self.losses.append(float(loss))
         return self.losses[-1]
 
     def tensors(self) -> dict[str, npt.NDArray[Any]]:

@@ -1,4 +1,7 @@
-"""Trains a small character-level GPT on a text file, plots its loss and prints a sample."""
+"""Trains a small character-level GPT on a text file, plots its loss and prints a sample.
+
+Under mpiexec the ranks share each batch, and rank 0 does the writing and the printing.
+"""
 
 import argparse
 import dataclasses
@@ -11,6 +14,8 @@ import numpy as np
 from char_gpt import Config, Run, Tokens
 from matplotlib.figure import Figure
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from opweave import dsl
 
 CHECK_STEPS = 50
 CHECK_TOLERANCE = 1e-3
@@ -67,11 +72,12 @@ def start(args: argparse.Namespace, text: str, checkpoint: Path) -> Run:
 
 def train(run: Run, tokens: Tokens, steps: int, checkpoint: Path, save_every: int) -> None:
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
-    with Progress(*columns, TextColumn("{task.fields[loss]}")) as progress:
+    leads = dsl.world().rank == 0
+    with Progress(*columns, TextColumn("{task.fields[loss]}"), disable=not leads) as progress:
         bar = progress.add_task("Training", total=steps, completed=len(run.losses), loss="")
         for step in range(len(run.losses) + 1, steps + 1):
             progress.update(bar, advance=1, loss=f"loss {run.advance(tokens):.3f}")
-            if step % save_every == 0 or step == steps:
+            if leads and (step % save_every == 0 or step == steps):
                 run.save(checkpoint)
 
 
@@ -97,7 +103,7 @@ def difference_from_pytorch(run: Run, tokens: Tokens) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_arguments(argv)
+    args, leads = parse_arguments(argv), dsl.world().rank == 0
     checkpoint, picture = args.out / "checkpoint.safetensors", args.out / "loss.png"
     try:
         text = args.text.read_text("utf-8") if args.text else "\n".join(topics.values())
@@ -106,14 +112,15 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise ValueError(f"the text must be longer than the context of {run.config.context}")
         tokens, prompt = run.config.encode(text), args.prompt or text[:4]
         run.config.encode(prompt)  # Refuses a bad prompt before training, not after.
-        if not args.check:
+        if leads and not args.check:
             args.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
     if args.check:
         difference = difference_from_pytorch(run, tokens)
-        print(f"Loss {run.losses[0]:.4f} to {run.losses[-1]:.4f} in {CHECK_STEPS} steps.")
-        print(f"Largest difference from PyTorch: {difference:.1e}")
+        if leads:
+            print(f"Loss {run.losses[0]:.4f} to {run.losses[-1]:.4f} in {CHECK_STEPS} steps.")
+            print(f"Largest difference from PyTorch: {difference:.1e}")
         if not difference <= CHECK_TOLERANCE:
             sys.exit(f"error: that is more than {CHECK_TOLERANCE}")
         return
@@ -121,6 +128,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         train(run, tokens, args.steps, checkpoint, args.save_every)
     except KeyboardInterrupt:
         sys.exit("Interrupted. --resume continues from the last checkpoint.")
+    if not leads:
+        return
     plot(run.losses, picture)
     print(f"Step {len(run.losses)}, loss {run.losses[-1]:.3f}. See {picture} and {checkpoint}.\n")
     print(run.sample(prompt, args.sample))

@@ -76,6 +76,10 @@ class DeviceError(OpweaveError, ValueError):
     """A device is unknown or unusable, or one op mixes several."""
 
 
+class CollectiveError(OpweaveError, RuntimeError):
+    """The ranks of an MPI job are out of step, or the job does not fit the program."""
+
+
 class DerivativeError(OpweaveError, TypeError):
     """A function cannot be differentiated or batched as asked."""
 

@@ -29,6 +29,7 @@ FAMILIES = {
     "Random numbers": ["randomness"],
     "Control flow": ["control", "regions", "scanning"],
     "Buffers": ["buffers"],
+    "Several devices or ranks": ["collectives"],
     "Custom kernels": ["custom", "kernel_body"],
     "Debugging": ["host", "definition"],
 }

@@ -38,13 +38,25 @@ def named(name: str) -> Iterator[None]:
         raise
 
 
+def _beside_operands(op: Callable[..., Result], args: Any, kwargs: dict[str, Any]) -> Result:
+    """Calls `op` so that the arrays and numbers that it meets go to the device of its tensors."""
+    for arg in (*args, *kwargs.values()):
+        for x in arg if type(arg) in (list, tuple) else (arg,):
+            if isinstance(x, Value) and not promotion.is_weak(x):
+                if x.device == scope.device:
+                    return promotion.assuming_long_axes(op, args, kwargs)
+                with graph.changed(device=x.device):
+                    return promotion.assuming_long_axes(op, args, kwargs)
+    return promotion.assuming_long_axes(op, args, kwargs)
+
+
 def wrapper(function: Rule) -> Rule:
     """Marks a plain function that picks or prepares ops, so that errors carry its name."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         with named(function.__name__):
-            return promotion.assuming_long_axes(function, args, kwargs)
+            return _beside_operands(function, args, kwargs)
 
     return cast(Rule, call)
 
@@ -59,11 +71,13 @@ class Definition(Generic[Result]):
         name: str = "",
         effect: str = "",
         prepare: Callable[..., Sequence[Value]] | None = None,
+        spans_devices: bool = False,
     ) -> None:
         functools.update_wrapper(self, function)
         self.function, self.name = function, name or function.__name__
-        self.effect = effect  # "read", "write", "allocate", "check" or none.
+        self.effect = effect  # "read", "write", "allocate", "check", "communicate" or none.
         self.prepare = prepare  # Turns what the user passed into operands.
+        self.spans_devices = spans_devices  # Whether its operands may be on several.
         self.signature = inspect.signature(function, eval_str=True)
         self.parameters = parameters_of(self.signature)
         self.operands = [p for p in self.parameters if p.is_operand]
@@ -87,7 +101,7 @@ class Definition(Generic[Result]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Result:
         with named(self.name):
-            return promotion.assuming_long_axes(self._call, args, kwargs)
+            return _beside_operands(self._call, args, kwargs)
 
     def _call(self, *args: Any, **kwargs: Any) -> Result:
         try:
@@ -169,7 +183,7 @@ class Definition(Generic[Result]):
         """Appends the op to the open block. Passes give `types` when they know them."""
         if types is None:
             graph.check_visible(operands)
-            if not regions and self.name != "yield":
+            if not (regions or self.spans_devices) and self.name != "yield":
                 assert_same_device(*operands)
             types = self.infer(operands, attrs, regions)
         block = graph.current_block()

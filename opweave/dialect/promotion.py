@@ -12,6 +12,7 @@ import numpy as np
 import optree
 
 from opweave import dims, dtypes
+from opweave.devices import DeviceRef
 from opweave.dialect import graph, ops
 from opweave.dialect.types import Shape, TensorType
 from opweave.dialect.value import Value
@@ -54,9 +55,9 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
         x = Dim.trace(x)
     if isinstance(x, Value):
         if x.wide is None or dtype is None:
-            return x
+            return x if x.wide is None else moved(x, graph.scope.device)
         _check_kind(x, dtype)
-        return ops.convert(x.wide, dtype)
+        return ops.convert(moved(x.wide, graph.scope.device), dtype)
     if isinstance(x, np.generic) and dtype is None:
         return ops.constant(np.asarray(x))
     if isinstance(x, _SCALARS):
@@ -102,13 +103,14 @@ def promote(*operands: Any) -> list[Value]:
             found = {as_value(x).dtype for x in operands}
             dtype = max(found, key=lambda d: (d.is_float(), d.bits), default=DType.float32)
         return [
-            ops.convert(strong[i], dtype) if i in strong else _here(as_value(x, dtype))
+            ops.convert(strong[i], dtype) if i in strong else as_value(x, dtype)
             for i, x in enumerate(operands)
         ]
 
 
-def _here(x: Value) -> Value:
-    return x if x.device == graph.scope.device else ops.transfer_to(x, graph.scope.device)
+def moved(x: Value, device: DeviceRef) -> Value:
+    """`transfer_to`, or `x` itself if it is on that device."""
+    return x if x.device == device else ops.transfer_to(x, device)
 
 
 def for_comparison(*operands: Any) -> list[Value]:

@@ -29,6 +29,7 @@ from opweave.dsl.overrides import checkpoint, custom_vjp
 from opweave.dtypes import DType
 from opweave.runtime.array import Array, Buffer
 from opweave.runtime.executable import Executable
+from opweave.runtime.world import World, world
 
 __all__ = [
     "CPU",
@@ -55,6 +56,7 @@ __all__ = [
     "TensorValue",
     "Value",
     "Weight",
+    "World",
     "accelerator_count",
     "checkpoint",
     "custom_vjp",
@@ -72,4 +74,5 @@ __all__ = [
     "value_and_grad",
     "vjp",
     "vmap",
+    "world",
 ]

@@ -18,10 +18,23 @@ from opweave.dsl.graphs import graph
 from opweave.dtypes import DType, as_dtype, compute_dtype
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 from opweave.runtime.array import Buffer, to_numpy
+from opweave.runtime.world import World
 
-__all__ = ["SGD", "AdamW", "Optimizer", "buffers", "cast_floats", "clip_grad_norm", "load"]
+__all__ = [
+    "SGD",
+    "AdamW",
+    "Optimizer",
+    "buffers",
+    "cast_floats",
+    "clip_grad_norm",
+    "load",
+    "mean_over_ranks",
+]
 
 Tree = Any  # Nested tuples, lists and dicts of tensors or buffers.
+
+BUCKET_BYTES = 2**25
+_BUCKET_TENSORS = 128  # One op takes at most 256 runs of operands that differ in type.
 
 
 def buffers(tree: Tree) -> Tree:
@@ -98,6 +111,49 @@ def _clip_grad_norm(grads: Tree, max_norm: Value) -> tuple[Tree, Value]:
     norm = ops.sqrt(sum(squares, ops.constant(0.0)))
     scale = ops.min(max_norm / (norm + 1e-6), 1.0)
     return optree.tree_map(lambda g: ops.cast(_widened(g) * scale, g.dtype), grads), norm
+
+
+def mean_over_ranks(tree: Tree, world: World, bucket_bytes: int = BUCKET_BYTES) -> Tree:
+    """Each float tensor averaged over the ranks of `world`, as data parallelism needs of gradients.
+
+    Tensors travel together, in one all-reduce for each bucket of up to `bucket_bytes`.
+    """
+    if not isinstance(world, World):
+        raise ArgumentError(f"mean_over_ranks: world must be dsl.world(), not {world!r}")
+    if not isinstance(bucket_bytes, int) or bucket_bytes < 0:
+        raise ArgumentError(f"mean_over_ranks: bucket_bytes is a size, not {bucket_bytes!r}")
+    return _mean_over_ranks(tree, world, bucket_bytes)
+
+
+@graph(static_argnames=("world", "bucket_bytes"))
+def _mean_over_ranks(tree: Tree, world: World, bucket_bytes: int) -> Tree:
+    _check_floats("tree", tree := load(tree))
+    if world.size == 1:
+        return tree
+    means = {}
+    for bucket in _buckets(optree.tree_leaves(tree), bucket_bytes):
+        flat = [ops.reshape(_widened(x), [x.type.size]) for x in bucket]
+        (total,) = ops.allreduce([ops.concat(flat)], world)
+        for x, part in zip(bucket, ops.split(total, [x.shape[0] for x in flat]), strict=True):
+            means[x] = ops.cast(ops.reshape(part, x.shape) / world.size, x.dtype)
+    return optree.tree_map(means.__getitem__, tree)
+
+
+def _buckets(tensors: list[Value], most_bytes: int) -> list[list[Value]]:
+    """Runs of tensors on one device with one width. A large or symbolic one travels alone."""
+    buckets: list[list[Value]] = []
+    filling: dict[Any, tuple[list[Value], float]] = {}  # With the room that is left in each.
+    for x in tensors:
+        kind = x.device, (dtype := compute_dtype(x.dtype))
+        size = x.type.num_elements() * dtype.size_in_bytes if x.type.is_static else math.inf
+        bucket, room = filling.get(kind, ([], -1))
+        if size > room or len(bucket) == _BUCKET_TENSORS:
+            buckets.append(bucket := [])
+            room = most_bytes
+        bucket.append(x)
+        if size <= room:
+            filling[kind] = bucket, room - size
+    return buckets
 
 
 class Optimizer(abc.ABC):

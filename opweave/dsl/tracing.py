@@ -58,7 +58,7 @@ class Recorder:
         """The argument for a captured array. Arrays with equal contents are one weight."""
         type_ = TensorType(weight.array.dtype, weight.array.shape, scope.device)
         if name := self._names.get(id(owner)):
-            return self._argument(name, name, weight, type_)
+            return promotion.moved(self._argument(name, name, weight, type_), type_.device)
         name = f"weight{len(self.arrays)}"
         while name in self.named or name in self.arrays:
             name += "_"

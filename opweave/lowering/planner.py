@@ -5,6 +5,7 @@ are each *wanted* somewhere, and the kernel that makes them writes there if that
 """
 
 import bisect
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -26,6 +27,13 @@ from opweave.runtime.plan import Layout, Memory, Step
 
 def _layout(x: Value) -> Layout:
     return Layout(x.dtype, tuple(x.shape))
+
+
+def _signature(kind: str, part: Layout) -> dims.Size:
+    """A number that differs, but for rare chance, between collectives that do not match."""
+    weights = (zlib.crc32(bytes([axis])) >> 8 | 1 for axis in range(len(part.shape)))
+    sizes = dims.total(size * weight for size, weight in zip(part.shape, weights, strict=True))
+    return sizes + zlib.crc32(f"{kind} {part.dtype} {len(part.shape)}".encode())
 
 
 def _base(x: Value) -> Value:
@@ -324,6 +332,24 @@ class _BlockPlanner:
         self.steps.append(plan.Callback(len(self.shared.functions) - 1, self.shared.use(*homes)))
 
     _plan_inplace_callback = _plan_callback
+
+    def _plan_collective(self, op: Op, position: int) -> None:
+        (x,) = op.operands
+        part = _layout(op.result if op.kind == "reducescatter" else x)
+        source, target = self.shared.use(self.home(x), self.place(op.result, position))
+        reasons = (
+            "another rank is at a different collective, has another dtype or shape, or has had "
+            "more or fewer calls fail",
+            "another rank has ended",
+        )
+        failure, _ = (
+            self.shared.failure("collective", f"{op.kind} of {part}: {why}", op.source, *part.shape)
+            for why in reasons
+        )
+        signature = _signature(op.kind, part)
+        self.steps.append(
+            plan.Collective(op.kind, op.ranks, source, target, part, signature, failure)
+        )
 
     def _nested(
         self, region: Block, targets: Sequence[Storage], state: Sequence[Storage] = ()

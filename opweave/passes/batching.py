@@ -167,7 +167,9 @@ class _Batcher(Cloner):
 
         def step(lane: Value, *stacks: Value) -> list[Value]:
             one = Cloner()
-            one.values = {x: self[x][lane] if x in self.batched else self[x] for x in inputs}
+            one.values = {
+                x: ops.row_of(self[x], lane) if x in self.batched else self[x] for x in inputs
+            }
             outputs = one.inline(block, [one[x] for x in block.args])
             return [ops.with_row(stack, lane, x) for stack, x in zip(stacks, outputs, strict=True)]
 

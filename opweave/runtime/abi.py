@@ -7,6 +7,9 @@ its shape. The entry point returns 0, or one more than the position of a failure
 
 import enum
 
+from opweave.dims import Size, product
+from opweave.runtime.plan import Collective
+
 OUT_OF_MEMORY = -1
 CALLBACK_RAISED = -2
 LOOP_CUT_SHORT = -3  # By a GPU's driver.
@@ -49,6 +52,45 @@ class Input(enum.IntEnum):
     """A Python scalar has its type in place of a dtype."""
 
     TENSOR, BUFFER, FLOAT, INT, BOOL = range(5)
+
+
+class Mpi(enum.IntEnum):
+    """The table `opweave_mpi`: functions and handles of the MPI library that this process loaded.
+
+    `i64 opweave_collective(kind, element, count, bytes, signature, source, target)` reads it, and
+    returns 0, `RANKS_DIFFER` or `RANK_ENDED`.
+    """
+
+    ALLREDUCE, ALLGATHER, REDUCE_SCATTER, BROADCAST, REDUCE = range(5)
+    COMMUNICATOR, SUM, MAX = range(5, 8)
+    U8, U16, U32, U64, F32, F64 = range(8, 14)
+    FAILED_CALLS = 14
+
+
+RANKS_DIFFER, RANK_ENDED = 1, 2
+COLLECTIVES = ("allreduce", "allgather", "reducescatter", "broadcast", "reduce")
+MPI_FUNCTIONS = {
+    Mpi.ALLREDUCE: "MPI_Allreduce",
+    Mpi.ALLGATHER: "MPI_Allgather",
+    Mpi.REDUCE_SCATTER: "MPI_Reduce_scatter_block",
+    Mpi.BROADCAST: "MPI_Bcast",
+    Mpi.REDUCE: "MPI_Reduce",
+}
+
+
+def collective_arguments(step: Collective) -> list[Size]:
+    """Those of `opweave_collective`, but for the two addresses. Unsigned sums wrap as ours do."""
+    dtype, count = step.part.dtype, product(step.part.shape)
+    element = Mpi[
+        f"{'F' if dtype.is_float() and dtype.bits > 16 else 'U'}{8 * dtype.size_in_bytes}"
+    ]
+    return [
+        COLLECTIVES.index(step.kind),
+        int(element),
+        count,
+        count * dtype.size_in_bytes,
+        step.signature,
+    ]
 
 
 def entry_symbol(name: str) -> str:

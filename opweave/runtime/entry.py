@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opweave.runtime import abi, callbacks
+from opweave.runtime import abi, callbacks, world
 from opweave.runtime.abi import Call, Input
 from opweave.runtime.array import Array, Buffer
 from opweave.runtime.machine import Library
@@ -37,6 +37,7 @@ def _method_definition(call: int) -> Any:
 
 
 def _raise_failure(plan: Plan, status: int, sizes: int) -> NoReturn:
+    world.count_failure(plan)
     if status == abi.CALLBACK_RAISED:
         error, callbacks.raised.error = callbacks.raised.error, None
         assert error is not None

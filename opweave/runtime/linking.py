@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opweave.runtime import abi, weights
+from opweave.runtime import abi, weights, world
 from opweave.runtime.entry import Entry
 from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.entry import GpuEntry
@@ -19,6 +19,7 @@ class Linked:
 
     def __init__(self, program: Program, support: Callable[[], Library], gpu: Gpu | None) -> None:
         self.program, self.gpu, self._kernels = program, gpu, {}
+        world.connect(program.plans[0], support)
         names = [plan.name for plan in program.plans]
         if gpu is not None:
             with gpu:

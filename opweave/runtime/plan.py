@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from opweave.dims import Size
 from opweave.dtypes import DType
-from opweave.errors import BoundsError, OpweaveError, ShapeError, Source
+from opweave.errors import BoundsError, CollectiveError, OpweaveError, ShapeError, Source
 
 LARGEST_DIM = 2**56
+_ERRORS = {"shape": ShapeError, "bounds": BoundsError, "collective": CollectiveError}
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,14 @@ class Memory:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str  # "shape" or "bounds".
+    kind: str  # "shape", "bounds" or "collective".
     message: str
     source: Source | None
     sizes: tuple[str, ...] = ()  # Dims whose values help to explain it.
 
     def error(self, values: Mapping[str, int]) -> OpweaveError:
         known = ", ".join(f"{name} is {values[name]}" for name in self.sizes)
-        kind = BoundsError if self.kind == "bounds" else ShapeError
-        return kind(self.message, f"Here {known}." if known else "", self.source)
+        return _ERRORS[self.kind](self.message, f"Here {known}." if known else "", self.source)
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,23 @@ class Callback:
     memories: tuple[int, ...]
 
 
-Step: TypeAlias = Allocate | Launch | Copy | Bind | Check | Require | Branch | Repeat | Callback
+@dataclass(frozen=True)
+class Collective:
+    """One of `abi.COLLECTIVES`, over all the ranks of the job."""
+
+    kind: str
+    ranks: int
+    source: int
+    target: int
+    part: Layout  # What one rank gives, or for a reducescatter gets.
+    signature: Size  # Equal on ranks that agree on the kind and the part.
+    failure: int  # For ranks that differ. The next is for a rank that has ended.
+
+
+Step: TypeAlias = (
+    Allocate | Launch | Copy | Bind | Check | Require | Branch | Repeat | Callback | Collective
+)
+SomeStep = TypeVar("SomeStep")
 
 
 @dataclass(frozen=True)
@@ -171,14 +187,19 @@ class Plan:
         return [memory.on_gpu for memory in self.memories if memory.kind == kind]
 
     def launches(self) -> list[Launch]:
-        def find(steps: tuple[Step, ...]) -> list[Launch]:
-            found: list[Launch] = []
+        return self.find(Launch)
+
+    def find(self, kind: type[SomeStep]) -> list[SomeStep]:
+        """The steps of one kind, those in branches and loops included."""
+
+        def find(steps: tuple[Step, ...]) -> list[SomeStep]:
+            found: list[SomeStep] = []
             for step in steps:
                 if isinstance(step, Branch):
                     found += find(step.then + step.otherwise)
                 elif isinstance(step, Repeat):
                     found += find(step.test + step.body)
-                elif isinstance(step, Launch):
+                elif isinstance(step, kind):
                     found.append(step)
             return found
 

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from opweave.runtime.machine import Library
 from opweave.runtime.threads import start_workers
 
-_EXPORTS = ["call", "heap", "pool", "release", "reserve", "run", "transpose", "worker"]
+_EXPORTS = [
+    "call", "collective", "heap", "mpi", "pool", "release", "reserve", "run", "transpose", "worker",
+]  # fmt: skip
 _loading = threading.Lock()
 _loaded: list[Library] = []
 

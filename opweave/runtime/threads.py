@@ -10,6 +10,7 @@ from typing import Any
 from opweave.errors import ArgumentError
 from opweave.runtime.abi import LINE_WORDS, MOST_THREADS, POOL_WORDS, Pool, Worker
 
+_LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")  # Set by MPICH and by Open MPI.
 SPINS = 20_000  # A few hundred microseconds: longer than Python takes between two calls.
 
 
@@ -32,7 +33,10 @@ def thread_count() -> int:
             )
         return int(setting)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cpus, _quota(), MOST_THREADS))
+    # The ranks of an MPI job that are on this machine share it.
+    ranks = max(int(os.environ.get(name, 1)) for name in _LOCAL_RANKS)
+    share = math.ceil(min(os.cpu_count() or 1, _quota())) // ranks
+    return max(min(cpus, share, MOST_THREADS), 1)
 
 
 def python_function(name: str, result: Any, *parameters: Any) -> Any:

@@ -8,6 +8,7 @@ from opweave.dialect.ops.arithmetic import *
 from opweave.dialect.ops.attend import *
 from opweave.dialect.ops.buffers import *
 from opweave.dialect.ops.checks import *
+from opweave.dialect.ops.collectives import *
 from opweave.dialect.ops.contractions import *
 from opweave.dialect.ops.control import *
 from opweave.dialect.ops.convolutions import *
@@ -27,6 +28,7 @@ from opweave.dialect.ops.pooling import *
 from opweave.dialect.ops.quantized import *
 from opweave.dialect.ops.randomness import *
 from opweave.dialect.ops.ranking import *
+from opweave.dialect.ops.ranks import *
 from opweave.dialect.ops.reductions import *
 from opweave.dialect.ops.regions import *
 from opweave.dialect.ops.resampling import *

@@ -66,7 +66,7 @@ def custom_vjp(
     return results
 
 
-@primitive()
+@primitive(spans_devices=True)
 def barrier(x: Value, after: Sequence[Value]) -> TensorType:
     """`x`, but not before `after` are computed, and never merged with `x` itself."""
     return x.tensor_type
@@ -100,7 +100,7 @@ def fusion(inputs: Sequence[Value], body: Block) -> list[Type]:
     return _applied(body, inputs)
 
 
-@primitive()
+@primitive(spans_devices=True)
 def launch(
     inputs: Sequence[Value],
     kernel: str,

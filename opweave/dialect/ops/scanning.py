@@ -62,7 +62,7 @@ def scan(
 
     def step(i: Value, *state: Value) -> list[Value]:
         at = ops.size(trips - 1) - i if reverse else i
-        results = Cloner().inline(body, [*state[:count], *(x[at] for x in inputs)])
+        results = Cloner().inline(body, [*state[:count], *(ops.row_of(x, at) for x in inputs)])
         rows = zip(state[count:], results[count:], strict=True)
         return [*results[:count], *(ops.with_row(stacked, at, y) for stacked, y in rows)]
 

@@ -13,7 +13,7 @@ from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
-__all__ = ["dynamic_slice", "narrow", "slice_op", "update_slice", "with_row"]
+__all__ = ["dynamic_slice", "narrow", "row_of", "slice_op", "update_slice", "with_row"]
 
 
 def _check_box(x: Value, steps: Sequence[int], *others: Sequence[object]) -> None:
@@ -152,7 +152,13 @@ def _(op: Op, x: Value, source: Value, *starts: Value) -> Value:
     return ops.put(x, source, _positions(x, starts, op.steps, source.shape))  # type: ignore[no-any-return]
 
 
+def row_of(stacked: Value, at: Value) -> Value:
+    """`stacked[at]`, for a loop's counter, which may be on another device."""
+    return stacked[promotion.moved(at, stacked.device)]
+
+
 def with_row(stacked: Value, at: Value, row: Value) -> Value:
     """`stacked` with position `at` of its first axis replaced."""
-    starts = [at, *[ops.size(0)] * row.rank]
+    first = ops.constant(0, DType.int64, stacked.device)
+    starts = [promotion.moved(at, stacked.device), *[first] * row.rank]
     return update_slice(stacked, ops.reshape(row, [1, *row.shape]), starts, [1] * stacked.rank)  # type: ignore[no-any-return]

@@ -8,6 +8,7 @@ from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
 from opweave.lowering.cpu.allocator import emit_allocator
 from opweave.lowering.cpu.call import emit_call
+from opweave.lowering.cpu.collective import emit_collective
 from opweave.lowering.cpu.frame import Launching
 from opweave.lowering.cpu.host import emit_host
 from opweave.lowering.cpu.kernels import emit_kernel
@@ -83,9 +84,10 @@ def compile_plans(
 
 @mlir.active()
 def compile_support(machine: Machine) -> bytes:
-    """The code that all programs share: allocator, thread pool, transposition and call path."""
+    """The code that all programs share: allocator, threads, transposition, call path and MPI."""
     module = ir.Module.create()
     for emit in (emit_allocator, emit_pool, emit_transpose):
         emit(module, machine)
     emit_call(module)
+    emit_collective(module)
     return machine.compile(_llvm_ir(module), effort=1)  # type: ignore[no-any-return]

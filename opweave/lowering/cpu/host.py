@@ -11,11 +11,18 @@ from opweave.dims import Size
 from opweave.lowering.builder import POINTER, Reg, Word
 from opweave.lowering.cpu.allocator import RELEASE, RESERVE
 from opweave.lowering.cpu.code import Code
+from opweave.lowering.cpu.collective import COLLECTIVE
 from opweave.lowering.cpu.evaluate import Evaluator
 from opweave.lowering.cpu.frame import KERNEL_INPUTS, STACK_BYTES, Launching
 from opweave.lowering.cpu.pool import PARALLEL_WORK, RUN
 from opweave.runtime import plan
-from opweave.runtime.abi import CALLBACK_RAISED, OUT_OF_MEMORY, entry_symbol, kernel_symbol
+from opweave.runtime.abi import (
+    CALLBACK_RAISED,
+    OUT_OF_MEMORY,
+    collective_arguments,
+    entry_symbol,
+    kernel_symbol,
+)
 
 MOST_BYTES = 2**47
 
@@ -199,6 +206,13 @@ class _Host:
             self.code.set_field(self.args, word, self.address(number))
         raised = self.code.call(self.callback, step.function, self.args, self.sizes, returns="i64")
         return self.fail_unless(raised.eq(0), CALLBACK_RAISED)
+
+    @step.register
+    def _(self, step: plan.Collective) -> bool:
+        words = map(self.size, collective_arguments(step))
+        addresses = map(self.address, (step.source, step.target))
+        status = self.code.call(COLLECTIVE, *words, *addresses, returns="i64")
+        return self.fail_unless(status.eq(0), status + step.failure)
 
     def _is_true(self, memory: int) -> Reg:
         return self.code.load(self.address(memory), "i8").ne(0)

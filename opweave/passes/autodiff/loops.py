@@ -125,7 +125,8 @@ def _unwind(
 
     def step(trip: Value, *values: Value) -> list[Value]:
         cotangents, totals, later = _grouped(values, initial)
-        rows = [[tape[ops.size(recording.trips - 1) - trip] for tape in t] for t in recording.tapes]
+        back = ops.size(recording.trips - 1) - trip
+        rows = [[ops.row_of(tape, back) for tape in t] for t in recording.tapes]
         state = [row[0] for row in rows]
         for (i, update), after in zip(overwrites.items(), later, strict=True):
             state[i] = update.again(after, *rows[i])

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opweave.runtime import world
 from opweave.runtime.array import Array, Buffer, aligned_copy, wrap
 from opweave.runtime.gpu.resident import Resident
 from opweave.runtime.gpu.segments import bytes_of
@@ -101,6 +102,10 @@ class GpuEntry:
                 walker.addresses[numbers] += walker.reserve(arena, plan.arena_bytes)
             try:
                 walker.walk(self._route.steps)
+                walker.check_status()
+            except BaseException:
+                world.count_failure(plan)
+                raise
             finally:
                 walker.check_status()
                 if is_borrowing:  # Its owner may change it at once, on a stream of its own.

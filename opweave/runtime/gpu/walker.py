@@ -14,7 +14,7 @@ import numpy as np
 from opweave import dims
 from opweave.dims import Size
 from opweave.errors import DeviceError
-from opweave.runtime import abi, callbacks
+from opweave.runtime import abi, callbacks, world
 from opweave.runtime import plan as steps
 from opweave.runtime.array import aligned_empty
 from opweave.runtime.gpu.device import Gpu
@@ -194,6 +194,20 @@ class Walker:
         while self._word(step.condition, np.uint8):
             self.walk(step.body)
             self.walk(step.test)
+
+    def _collective(self, step: steps.Collective) -> None:
+        """Through the host's memory, which every MPI library can read."""
+        source, target = (
+            aligned_empty(
+                self.size(bytes_of(step.part)) * (step.ranks if step.kind == whole else 1)
+            )
+            for whole in ("reducescatter", "allgather")
+        )
+        self._read(step.source, source)
+        words = map(self.size, abi.collective_arguments(step))
+        if status := world.run_collective(*words, source.ctypes.data, target.ctypes.data):
+            self._fail(step.failure + status - 1)
+        self._write(step.target, target)
 
     def _callback(self, step: steps.Callback) -> None:
         function = self.plan.functions[step.function]
