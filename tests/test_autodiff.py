@@ -233,6 +233,15 @@ def test_attention_gradient(attend, queries, keys, kind, causal):
     assert_all_close(pulled(lambda *a: attend(*a, mask, causal))(args, g), expected)
 
 
+def test_attention_with_a_constant_query_and_cotangent():
+    def f(m, x):
+        attend = _attention if m is OPWEAVE else _torch_attention
+        half = np.full((11, 4), 0.5) if m is OPWEAVE else torch.full_like(x, 0.5)
+        return m.total(attend(half, x, m.sin(x), None, True))
+
+    assert_like_torch(lambda m: derivative(m, f, "r"), normal((11, 4)))
+
+
 def test_attention_gradient_at_symbolic_lengths_and_in_its_mask():
     types = ["f64[2, t, 5]", "f64[1, s, 5]", "f64[1, s, 3]", "f64[t, s]"]
     f = pulled(lambda *a: _attention(*a, True), inputs=[types, "f64[2, t, 3]"])

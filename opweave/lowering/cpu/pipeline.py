@@ -6,6 +6,7 @@ read as scalars from where they lie.
 """
 
 from dataclasses import replace
+from itertools import permutations
 
 from opweave.dialect import scalar
 from opweave.dialect.scalar import Loop, Memory
@@ -24,9 +25,10 @@ def _with_panels(frame: Frame) -> tuple[list[Stage], dict[Memory, Product]]:
     stages, products = list[Stage](), dict[Memory, Product]()
     for stage in kernel.stages:
         own = [loop for loop in stage.outer if loop not in kernel.shared]
-        sides = Product.sides(stage, lane) if is_contraction(stage) else None
-        if sides and not set(own) & sides[1].loops:
-            scalars, vectors = sides
+        # A constant side has no loops at all, so both orders are tried.
+        orders = permutations(stage.value.args) if is_contraction(stage) else ()
+        if sides := [(a, b) for a, b in orders if lane not in a.loops and not set(own) & b.loops]:
+            scalars, vectors = sides[0]
             if vectors.op != "load" or vectors.detail in kernel.inputs:
                 panel, loops = Memory(vectors.dtype, (1,)), (*kernel.shared, *stage.inner)
                 stages.append(Stage("map", panel, loops, 0, vectors))
