@@ -6,7 +6,7 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import optree
 
@@ -26,6 +26,9 @@ from opweave.runtime.convention import Convention
 from opweave.runtime.executable import Executable
 from opweave.runtime.profile import Event, Profile
 from opweave.runtime.weights import Snapshots, Weight
+
+if TYPE_CHECKING:
+    from opweave.dsl.drawing import Drawing
 
 PROFILED_CALLS = 7
 
@@ -109,13 +112,17 @@ class GraphFunction:
 
     def mlir(self, *args: Any, stage: str = "traced", **kwargs: Any) -> str:
         """The IR for these arguments at `"traced"`, `"fused"`, `"linalg"` or `"target"`."""
-        leaves, form = self._split_examples(args, kwargs)
-        recorder = tracing.Recorder(self._named, self._snapshots)
-        with self._lock:
-            function, _ = self._trace(recorder, form, *self._parameters.types(leaves, form))
+        function, _ = self._trace_examples(args, kwargs)
         kind = parse_device(self._place)[0]
         target = "cuda" if kind in ("cpu", "gpu") and compiling.gpus_of(function) else kind
         return mlir.to_text(compiling.lowered(function, stage, target))
+
+    def draw(self, *args: Any, **kwargs: Any) -> Drawing:
+        """A picture of the kernels for these arguments, with the ops and shapes in each."""
+        from opweave.dsl import drawing  # Late, because it imports the compiler proper.
+
+        function, form = self._trace_examples(args, kwargs)
+        return drawing.draw(function, self._parameters.labels(form))
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel, as the median of a few calls. Buffers are left as they are."""
@@ -147,6 +154,12 @@ class GraphFunction:
                 )
             args = declared
         return self._parameters.split(tuple(args), kwargs)
+
+    def _trace_examples(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Function, Form]:
+        leaves, form = self._split_examples(args, kwargs)
+        recorder = tracing.Recorder(self._named, self._snapshots)
+        with self._lock:
+            return self._trace(recorder, form, *self._parameters.types(leaves, form))[0], form
 
     def _trace(
         self,

@@ -101,6 +101,6 @@ def anywhere(traced: Callable[..., Any], original: Callable[..., Any]) -> Callab
         statics = tuple((i, type(leaf), leaf) for i, leaf in enumerate(leaves) if i not in tensors)
         return specialized(tensors, tree, statics) if statics else compiled(*args, **kwargs)
 
-    for method in ("mlir", "compile", "cache_info", "profile"):
+    for method in ("mlir", "draw", "compile", "cache_info", "profile"):
         setattr(run, method, getattr(compiled, method))
     return run
