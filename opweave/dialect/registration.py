@@ -17,7 +17,7 @@ GROUPS = 256
 _SEGMENTS = {"operandSegmentSizes": "operands", "resultSegmentSizes": "results"}
 
 # What linalg cannot say. These appear only inside kernels; `lowering.linalg` checks them.
-KERNEL_OPS = ("kernel_scan", "kernel_scatter", "kernel_sort")
+KERNEL_OPS = ("kernel_dot", "kernel_scan", "kernel_scatter", "kernel_sort")
 
 
 def _arity(definition: Definition[Any] | None) -> dict[str, int | None]:

@@ -1,8 +1,8 @@
 """Scalar expressions: what a kernel computes for one element.
 
 A `Scalar` is a node of a pure, shared DAG. Nodes are named after the `arith` or `math` op that
-they become, except for `constant`, `load`, `index`, `nonnegative` and `rarely`. A word after
-the name is a promise about the operand, which becomes a unit attribute. Integer
+they become, except for `constant`, `load`, `index`, `nonnegative`, `rarely` and `dot`. A word
+after the name is a promise about the operand, which becomes a unit attribute. Integer
 arithmetic on loop indices stays a polynomial, so that back ends can read strides from it.
 """
 
@@ -326,6 +326,11 @@ def rarely(condition: Scalar, slow: Scalar, fast: Scalar) -> Scalar:
 def fma(a: Scalar, b: Operand, c: Operand) -> Scalar:
     """`a * b + c`, rounded once."""
     return apply("math.fma", a, b, c)
+
+
+def dot(total: Scalar, unsigned: Scalar, signed: Scalar, small: bool) -> Scalar:
+    """`total` plus the products of the four bytes of two i32s. `small` bytes are below 128."""
+    return apply("ow.kernel_dot" + " small" * small, total, unsigned, signed)
 
 
 def maximum(a: Scalar, b: Scalar) -> Scalar:

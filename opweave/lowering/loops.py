@@ -100,7 +100,7 @@ def normalize(kernel: Kernel) -> Kernel:
     """Flattens each load, splits loops that are divided, and merges ones that are contiguous."""
     flatten = Rewriter(change=_flatten)
     kernel = replace(kernel, stages=[stage.rewritten(flatten) for stage in kernel.stages])
-    if kernel.shared or kernel.stages[0].kind in ("scan", "sort"):
+    if kernel.shared or kernel.panel or kernel.stages[0].kind in ("scan", "sort"):
         return kernel
     for step in (_split_one, _collapse_one):
         while changed := step(kernel):

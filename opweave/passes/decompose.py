@@ -28,6 +28,9 @@ class _Decomposer(Cloner):
         is_empty = op.results and all(0 in x.shape for x in op.results)
         if is_empty and not op.effects and not self.in_kernel:
             return [ops.empty(x.type) for x in op.results]
+        if definition is ops.qmatmul_op and not self.in_kernel:
+            if (product := ops.qmatmul_by_panels(operands[0], operands[1], **op.attrs)) is not None:
+                return [product]
         if isinstance(definition, Composite):
             return self.inline(expansion_of(op), operands)
         if definition in (ops.call_op, ops.checkpoint, ops.custom_vjp):

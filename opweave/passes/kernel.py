@@ -96,6 +96,7 @@ class Kernel:
     sizes: list[str] = field(default_factory=list)  # The symbolic dims that it is given.
     shared: tuple[Loop, ...] = ()  # If tiled: the loops of all stages. The last is the row.
     band: Band | None = None
+    panel: int = 0  # If the first stage sums over panels: how many of its results one has.
 
     @property
     def is_in_place(self) -> bool:
@@ -111,7 +112,8 @@ class Kernel:
 
         def count(stage: Stage) -> int:
             computed = [n for n in stage.nodes if n.args and n.op != "load" and n.dtype.is_float()]
-            return len(computed) + (stage.kind != "map" and stage.target.dtype.is_float())
+            dots = 8 * sum(n.op.startswith("ow.kernel_dot") for n in stage.nodes)
+            return len(computed) + dots + (stage.kind != "map" and stage.target.dtype.is_float())
 
         return dims.total(extent_of(stage.loops) * count(stage) for stage in self.stages)
 

@@ -7,6 +7,8 @@ from opweave import dims
 from opweave.dialect import ops, scalar
 from opweave.dialect.graph import Op
 from opweave.dialect.ops.gathers import scattered_index
+from opweave.dialect.ops.panels import PANEL, step_product
+from opweave.dialect.ops.quantized import STEP
 from opweave.dialect.ops.slicing import box_index
 from opweave.dialect.scalar import Index, Loop, Memory, Scalar
 from opweave.dialect.value import Value
@@ -15,7 +17,7 @@ from opweave.dtypes import DType, extremes
 from opweave.errors import IRError
 from opweave.passes.elements import Elements, IndexCheck
 from opweave.passes.kernel import Band, Kernel, Stage, extent_of, offset_of
-from opweave.passes.roots import IN_PLACE, REDUCTIONS, Roots, can_inline
+from opweave.passes.roots import IN_PLACE, PRODUCTS, REDUCTIONS, Roots, can_inline
 
 Order = tuple[Loop, ...]
 
@@ -75,6 +77,8 @@ class Nest:
             self._add_tiled(op)
         elif op.definition is ops.contract:
             self._add_contraction(op, {}, roots)
+        elif op.definition is ops.panel_product:
+            self._add_panel_product(op)
         elif op.definition in REDUCTIONS or can_inline(op):
             self._add_looped(op, self._new_index(_domain(op)), roots)
         else:
@@ -87,7 +91,7 @@ class Nest:
 
     @property
     def has_contraction(self) -> bool:
-        return self.first.definition in (ops.contract, ops.tiled)
+        return self.first.definition in PRODUCTS
 
     def memory_of(self, value: Value) -> Memory:
         return self._memories.setdefault(value, Memory(value.dtype, value.shape))
@@ -188,6 +192,17 @@ class Nest:
             stage = replace(stage, kind="reduce", inner=inner, combine=combine, initial=initial)
         self._commit(op, stage, reader)
 
+    def _add_panel_product(self, op: Op) -> None:
+        at, reader = self._new_index(op.result.shape), _Reader(self, self.roots)
+        blocks = self._new_loop(op.operands[0].shape[1])  # Even if there is only one.
+        summed = [blocks.dim, *self._new_index([op.encoding.elements_per_block // STEP])]
+        outer, inner = _loops_of(at), _loops_of(summed)
+        value, target = step_product(op, [*at, *summed], reader), _temporary(DType.float32, outer)
+        stage = Stage(
+            "reduce", target, outer + inner, offset_of(outer), value, inner, *_combiner(op)
+        )
+        self._commit(op, stage, reader)
+
     def _add_tiled(self, op: Op) -> None:
         (body,) = op.regions
         roots, named = Roots(body, tiled=True), dict[str, Size]()
@@ -244,6 +259,7 @@ class Nest:
             stages = self.stages + [self._store(self.members[x]) for x in outputs]
         results = [stage.target for stage in stages[-len(outputs) :]]
         kernel = Kernel(inputs, results, stages, shared=self.shared, band=self.band)
+        kernel.panel = PANEL if self.first.definition is ops.panel_product else 0
         kernel.sizes = kernel.symbols()
         return kernel, operands
 

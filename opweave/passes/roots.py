@@ -12,15 +12,16 @@ from opweave.dialect.graph import Block, Op, producer
 from opweave.dialect.value import Value
 
 # These name their operand's memory anew, and so need no kernel even when they must be stored.
-ALIASES = (ops.reshape_op, ops.rebind_op, ops.transfer_to, ops.barrier)
+ALIASES = (ops.reshape_op, ops.rebind_op, ops.transfer_to, ops.barrier, ops.as_words)
 VIEWS = (*ALIASES[:3], ops.permute, ops.broadcast_op, ops.slice_op, ops.dynamic_slice, ops.windows)
 IN_PLACE = (ops.update_slice, ops.put)
 CHECKED = (ops.take, ops.dynamic_slice, *IN_PLACE)
 REDUCTIONS = (ops.sum, ops.reduce_max, ops.reduce_min)
-LOOPED = (*REDUCTIONS, *IN_PLACE, ops.contract, ops.cumsum, ops.sort_order, ops.tiled)
+PRODUCTS = (ops.contract, ops.panel_product, ops.tiled)
+LOOPED = (*REDUCTIONS, *IN_PLACE, *PRODUCTS, ops.cumsum, ops.sort_order)
 ORDERED = frozenset({"write", "check", "bind"})  # Effects that no kernel may move across.
 
-_REPEATING = (ops.broadcast_op, ops.windows, ops.spread_windows)
+_REPEATING = (ops.broadcast_op, ops.windows, ops.spread_windows, ops.dequantize)
 MOST_DEPTH = 48
 FREE_COST = 24
 
@@ -125,7 +126,7 @@ class Roots:
 
     def _ask_for_loops(self, op: Op, own: _Demand) -> None:
         demands = [own] * len(op.inputs)
-        if op.definition is ops.tiled:
+        if op.definition in (ops.tiled, ops.panel_product):
             demands = [_Demand(stored=True)] * len(op.inputs)
         elif op.definition is ops.contract:
             # One side is broadcast a scalar at a time, so it must not compute anything.
@@ -178,6 +179,8 @@ class Roots:
         if op.definition is ops.cast and op.operands[0].dtype.bits < op.result.dtype.bits:
             # Reading the narrow value is cheaper, but for the scalars of a CPU's register tile.
             return demand.repeated and demand.unchecked and op.result.device.is_cpu()
+        if op.definition is ops.dequantize:
+            return demand.repeated  # Between two readers, it would keep all its weights in f32.
         if op.result.type.size == 1 and demand.depth < 8:
             return False  # Back ends compute it once, outside their loops.
         return len(demand.sites) > 1 or demand.repeated or demand.depth > MOST_DEPTH

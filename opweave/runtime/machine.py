@@ -41,6 +41,9 @@ class Machine:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    def has(self, feature: str) -> bool:
+        return f",+{feature}," in f",{self.features},"
+
     @functools.cached_property
     def has_masks(self) -> bool:
         """Whether it has AVX-512."""

@@ -23,6 +23,7 @@ from opweave.dialect.ops.kernels import *
 from opweave.dialect.ops.logic import *
 from opweave.dialect.ops.losses import *
 from opweave.dialect.ops.normalization import *
+from opweave.dialect.ops.panels import *
 from opweave.dialect.ops.patterns import *
 from opweave.dialect.ops.pooling import *
 from opweave.dialect.ops.quantized import *

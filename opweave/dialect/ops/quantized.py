@@ -1,16 +1,32 @@
-"""Weights in GGUF's block formats. A decoder maps bytes `[..., block]` to f32 `[..., weights]`."""
+"""Ops on weights in GGUF's block formats, which `dialect.blocks` describes."""
 
 import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, TypeAlias
 
+from opweave import dims
 from opweave.dialect import ops, promotion
-from opweave.dialect.definition import composite, wrapper
+from opweave.dialect.blocks import FORMATS, FileBlock, Format
+from opweave.dialect.definition import composite, primitive, wrapper
+from opweave.dialect.elementwise import Reader
+from opweave.dialect.graph import Op
+from opweave.dialect.scalar import Index, Scalar
+from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
 from opweave.dtypes import FLOATS, DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
-__all__ = ["QuantizationEncoding", "dequantize", "qmatmul"]
+__all__ = [
+    "QuantizationEncoding",
+    "block_format",
+    "dequantize",
+    "eight_bit_groups",
+    "qmatmul",
+    "qmatmul_op",
+]
+
+Activations: TypeAlias = Literal["float", "int8"]
+
+STEP = 32  # Activations that share a scale.
 
 
 class QuantizationEncoding(enum.Enum):
@@ -28,125 +44,30 @@ class QuantizationEncoding(enum.Enum):
 
     @property
     def is_gguf(self) -> bool:
-        return self in _FORMATS
+        return self.name in FORMATS
 
     @property
     def block_size(self) -> int:
         """The bytes in one block."""
-        return sum(_format(self).fields)
+        return block_format(self).size
 
     @property
     def elements_per_block(self) -> int:
         """The weights in one block."""
-        return _format(self).weights
+        return block_format(self).weights
 
 
-def _half(pair: Value) -> Value:
-    """A little-endian f16."""
-    low, high = ops.split(ops.cast(pair, DType.uint16), [1, 1], -1)
-    return ops.widen(ops.bitcast(low | (high << 8), DType.float16))
+def block_format(encoding: QuantizationEncoding) -> Format:
+    if not encoding.is_gguf:
+        hint = f"Use a GGUF encoding: {', '.join(FORMATS)}."
+        raise ArgumentError(f"{encoding.name} is not supported", hint)
+    return FORMATS[encoding.name]
 
 
-def _unpacked(packed: Value, bits: int, run: int) -> Value:
-    """Fields of `bits` bits. Each `run` of bytes gives all its lowest fields, then the next."""
-    *blocks, count = packed.shape
-    shifts = ops.cast(ops.iota([8 // bits, 1], 0) * bits, DType.uint8)
-    fields = (ops.reshape(packed, [*blocks, count // run, 1, run]) >> shifts) & (2**bits - 1)
-    return ops.flatten(fields, -3)
-
-
-def _float(integers: Value) -> Value:
-    return ops.convert(integers, DType.float32)
-
-
-def _signed(octets: Value) -> Value:
-    return _float(ops.bitcast(octets, DType.int8))
-
-
-def _five_bits(high: Value, low: Value) -> Value:
-    return _float(_unpacked(low, 4, 16) | (_unpacked(high, 1, 1) << 4))
-
-
-def _q4_0(scale: Value, low: Value) -> Value:
-    return _half(scale) * (_float(_unpacked(low, 4, 16)) - 8)
-
-
-def _q4_1(scale: Value, minimum: Value, low: Value) -> Value:
-    return _half(scale) * _float(_unpacked(low, 4, 16)) + _half(minimum)
-
-
-def _q5_0(scale: Value, high: Value, low: Value) -> Value:
-    return _half(scale) * (_five_bits(high, low) - 16)
-
-
-def _q5_1(scale: Value, minimum: Value, high: Value, low: Value) -> Value:
-    return _half(scale) * _five_bits(high, low) + _half(minimum)
-
-
-def _q8_0(scale: Value, levels: Value) -> Value:
-    return _half(scale) * _signed(levels)
-
-
-def _in_groups(levels: Value, size: int) -> Value:
-    return ops.reshape(_float(levels), [*levels.shape[:-1], levels.shape[-1] // size, size])
-
-
-def _scaled_groups(scale: Value, offset: Value, factors: Value, levels: Value) -> Value:
-    """Eight groups of 32 levels, each with a 6-bit factor for the scale and one for the offset."""
-    scales, offsets, shared = ops.split(factors, [4, 4, 4], -1)
-
-    def per_group(unit: Value, own: Value, nibbles: Value) -> Value:
-        # The last four groups have a nibble each, and borrow the top bits of the first four.
-        six_bits = ops.concat([own & 63, nibbles | ((own >> 6) << 4)], -1)
-        return ops.unsqueeze(_half(unit) * _float(six_bits), -1)
-
-    scaled = per_group(scale, scales, shared & 15) * _in_groups(levels, 32)
-    return ops.flatten(scaled - per_group(offset, offsets, shared >> 4), -2)
-
-
-def _q4_k(scale: Value, offset: Value, factors: Value, low: Value) -> Value:
-    return _scaled_groups(scale, offset, factors, _unpacked(low, 4, 32))
-
-
-def _q5_k(scale: Value, offset: Value, factors: Value, high: Value, low: Value) -> Value:
-    levels = _unpacked(low, 4, 32) | (_unpacked(high, 1, 32) << 4)
-    return _scaled_groups(scale, offset, factors, levels)
-
-
-def _q6_k(low: Value, high: Value, factors: Value, scale: Value) -> Value:
-    levels = _in_groups(_unpacked(low, 4, 64) | (_unpacked(high, 2, 32) << 4), 16) - 32
-    return ops.flatten(ops.unsqueeze(_half(scale) * _signed(factors), -1) * levels, -2)
-
-
-class _Format(NamedTuple):
-    weights: int
-    fields: tuple[int, ...]  # The bytes of each of the decoder's arguments, in a block's order.
-    decode: Callable[..., Value]
-
-
-_FORMATS = {
-    QuantizationEncoding.Q4_0: _Format(32, (2, 16), _q4_0),
-    QuantizationEncoding.Q4_1: _Format(32, (2, 2, 16), _q4_1),
-    QuantizationEncoding.Q5_0: _Format(32, (2, 4, 16), _q5_0),
-    QuantizationEncoding.Q5_1: _Format(32, (2, 2, 4, 16), _q5_1),
-    QuantizationEncoding.Q8_0: _Format(32, (2, 32), _q8_0),
-    QuantizationEncoding.Q4_K: _Format(256, (2, 2, 12, 128), _q4_k),
-    QuantizationEncoding.Q5_K: _Format(256, (2, 2, 12, 32, 128), _q5_k),
-    QuantizationEncoding.Q6_K: _Format(256, (128, 64, 16, 2), _q6_k),
-}
-
-
-def _format(encoding: QuantizationEncoding) -> _Format:
-    if encoding not in _FORMATS:
-        known = ", ".join(option.name for option in _FORMATS)
-        raise ArgumentError(f"{encoding.name} is not supported", f"Use a GGUF encoding: {known}.")
-    return _FORMATS[encoding]
-
-
-@composite()
-def dequantize(encoding: QuantizationEncoding, quantized: Value) -> Value:
+@primitive()
+def dequantize(encoding: QuantizationEncoding, quantized: Value) -> TensorType:
     """The f32 weights in a u8 tensor whose last axis holds whole GGUF blocks."""
-    layout, size = _format(encoding), encoding.block_size
+    layout, size = block_format(encoding), encoding.block_size
     if quantized.dtype is not DType.uint8:
         raise DTypeError(f"the blocks must be raw bytes, as u8, not {quantized.type}")
     if not quantized.rank:
@@ -156,12 +77,41 @@ def dequantize(encoding: QuantizationEncoding, quantized: Value) -> Value:
         f"the last {encoding.name} block of {quantized.type} is truncated: one has {size} bytes"
     )
     ops.require(-(length % size), message)
-    blocks = ops.reshape(quantized, [*rows, length // size, size])
-    return ops.flatten(layout.decode(*ops.split(blocks, layout.fields, -1)), -2)
+    return TensorType(DType.float32, [*rows, length // size * layout.weights], quantized.device)
+
+
+@dequantize.element
+def _(op: Op, at: Index, read: Reader) -> Scalar:
+    layout, (*row, column) = block_format(op.encoding), at
+    start = column // layout.weights * layout.size
+    block = FileBlock(layout, lambda byte: read(op.operands[0], [*row, start + byte]))
+    found = layout.decode(block, column % layout.weights)
+    return layout.weight(found, found.levels)
+
+
+dequantize.batch(lambda op, quantized: op.again(quantized))
+
+
+def eight_bit_groups(x: Value) -> tuple[Value, Value]:
+    """The last axis as i8 levels `[..., groups, 32]`, and each group's scale `[..., groups, 1]`."""
+    groups = ops.reshape(x, [*x.shape[:-1], x.shape[-1] // STEP, STEP])
+    scale = ops.reduce_max(ops.abs(groups)) * (1 / 127)
+    # A group of zeros gives NaN here, which the cast turns into 0.
+    return ops.cast(ops.round(groups * (1 / scale)), DType.int8), scale
+
+
+def _product(x: Value, weights: Value, activations: Activations) -> Value:
+    if activations == "int8":
+        levels, scale = eight_bit_groups(x)
+        rounded = ops.reshape(ops.convert(levels, x.dtype) * scale, x.shape)
+        x = x + ops.stop_gradient(rounded - x)
+    return x @ ops.convert(weights, x.dtype).T
 
 
 @composite(name="qmatmul")
-def _qmatmul(encoding: QuantizationEncoding, lhs: Value, rhs: Value) -> Value:
+def qmatmul_op(
+    encoding: QuantizationEncoding, lhs: Value, rhs: Value, activations: Activations = "float"
+) -> Value:
     """`lhs @ dequantize(encoding, rhs).T`."""
     promotion.check_dtype(lhs, FLOATS, "lhs")
     promotion.check_rank(rhs, 2, "rhs")
@@ -172,18 +122,49 @@ def _qmatmul(encoding: QuantizationEncoding, lhs: Value, rhs: Value) -> Value:
         raise ShapeError(message)
     if lhs.shape[-1] != inner:
         wide = ops.rebind_op(wide, [*lhs.shape[:-1], inner], message)
-    return ops.convert(wide @ ops.convert(weights, wide.dtype).T, lhs.dtype)
+    return ops.convert(_product(wide, weights, activations), lhs.dtype)
+
+
+# Derivatives pass straight through the rounding of activations.
+qmatmul_op.jvp(lambda op, tangent, _: op.again(tangent, op.operands[1], activations="float"))
+
+
+@qmatmul_op.vjp
+def _(op: Op, g: Value) -> list[Value | None]:
+    (lhs, rhs), wide = op.operands, ops.widen(g)
+    pulled = wide @ ops.convert(dequantize(op.encoding, rhs), wide.dtype)
+    return [ops.convert(ops.rebind_op(pulled, lhs.shape), lhs.dtype), None]
+
+
+@qmatmul_op.batch
+def _(op: Op, lhs: Value, rhs: Value) -> Any:
+    if (shared := ops.unbatched(rhs)) is not None:
+        return op.again(lhs, shared)
+    weights, (count, *rows, _) = dequantize(op.encoding, rhs), lhs.shape
+    x = ops.reshape(ops.widen(lhs), [count, dims.product(rows), weights.shape[-1]])
+    product = ops.reshape(_product(x, weights, op.activations), [count, *op.result.shape])
+    return ops.convert(product, lhs.dtype)
 
 
 @wrapper
-def qmatmul(encoding: QuantizationEncoding, config: None, lhs: Any, *rhs: Any) -> Value:
-    """`lhs @ dequantize(encoding, rhs).T`, in the dtype of `lhs`, which is not itself quantised.
+def qmatmul(
+    encoding: QuantizationEncoding,
+    config: None,
+    lhs: Any,
+    *rhs: Any,
+    activations: Activations = "float",
+) -> Value:
+    """`lhs @ dequantize(encoding, rhs).T`, in the dtype of `lhs`.
 
     `rhs` is one u8 matrix, with a row of GGUF blocks for each output. `config` must be None.
+
+    With `activations="int8"`, each 32 values of a row of `lhs` are first rounded to multiples of
+    their largest magnitude over 127, as llama.cpp does, which lets a CPU multiply integers. A row
+    with an infinity then gives NaN. Derivatives ignore the rounding.
     """
     if config is not None or encoding is QuantizationEncoding.GPTQ:
         hint = "Convert the weights to a GGUF encoding, and pass None as the config."
         raise ArgumentError("GPTQ and its quantization config are not supported", hint)
     if len(rhs) != 1:
         raise ArgumentError(f"a GGUF encoding takes one tensor of blocks, not {len(rhs)}")
-    return _qmatmul(encoding, lhs, *rhs)
+    return qmatmul_op(encoding, lhs, rhs[0], activations)

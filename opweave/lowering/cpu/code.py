@@ -173,6 +173,18 @@ class Code(Builder):
         attributes = {key: mlir.attribute(text) for key, text in sizes.items()}
         self.effect("llvm.call_intrinsic", [], intrin=ir.StringAttr.get(name), **attributes)
 
+    def computed(self, intrinsic: str, element: str, lanes: int, *operands: Reg) -> Reg:
+        """The result of an intrinsic that has no effects."""
+        return self.pure(
+            "llvm.call_intrinsic",
+            element,
+            lanes,
+            operands,
+            intrin=ir.StringAttr.get(intrinsic),
+            operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
+            op_bundle_sizes=mlir.attribute("array<i32>"),
+        )
+
     def clobber(self, registers: Sequence[str]) -> None:
         """Emits nothing, but tells LLVM that no value survives in these registers."""
         constraints = ir.StringAttr.get(",".join(f"~{{{name}}}" for name in registers))

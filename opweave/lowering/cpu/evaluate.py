@@ -15,7 +15,9 @@ from opweave.dtypes import DType
 from opweave.lowering.arithmetic import floor_divide, from_half, register_type, to_half
 from opweave.lowering.builder import Reg, Word, total
 from opweave.lowering.cpu.code import Code
+from opweave.lowering.cpu.dots import dot
 from opweave.lowering.loops import stride
+from opweave.runtime.machine import Machine
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ class Evaluator:
         places: Mapping[Memory | Scalar, Place] | None = None,
         lanes: Lanes = Lanes(),
         held: Mapping[Memory, Reg] | None = None,
+        machine: Machine | None = None,
     ) -> None:
+        self.machine = machine
         self.code, self.values, self.places, self.lanes = code, values, places or {}, lanes
         self.held = dict(held or {})  # Temporaries that are in registers.
         self.known: dict[Scalar, Reg] = {}
@@ -118,6 +122,10 @@ class Evaluator:
             else self.known[arg]
             for arg in node.args
         ]
+        if node.op.startswith("ow.kernel_dot"):
+            assert self.machine is not None
+            total_, unsigned, signed = args
+            return dot(code, self.machine, total_, unsigned, signed, node.op.endswith("small"))
         if node.detail:
             return code.compare(node.op, node.detail, *args)
         if node.op == "arith.extf" and node.args[0].dtype.is_half():

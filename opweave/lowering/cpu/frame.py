@@ -66,7 +66,7 @@ class Frame:
 
     def at(self, lanes: Lanes = Lanes()) -> Evaluator:  # noqa: B008
         """An evaluator for the point that the open loops are at."""
-        return Evaluator(self.code, dict(self.values), self.places, lanes, self.held)
+        return Evaluator(self.code, dict(self.values), self.places, lanes, self.held, self.machine)
 
     def size(self, size: Size) -> Any:
         return self.at().index(size)
@@ -156,7 +156,8 @@ class Frame:
                 self.code.atomic("swap", self.args, self.failure.get())
         self.code.finish()
         costs = (
-            extent_of(s.loops) * (1 if is_contraction(s) else len(s.nodes))
+            extent_of(s.loops)
+            * (1 if is_contraction(s) and not self.kernel.panel else len(s.nodes))
             for s in self.kernel.stages
         )
         work = (

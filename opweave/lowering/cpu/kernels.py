@@ -8,6 +8,7 @@ from opweave.dtypes import DType
 from opweave.errors import DeviceError
 from opweave.lowering.cpu import contraction
 from opweave.lowering.cpu.frame import Frame, Launching
+from opweave.lowering.cpu.panels import schedule_panels
 from opweave.lowering.cpu.pipeline import schedule_pipeline
 from opweave.lowering.cpu.rows import schedule_rows
 from opweave.lowering.cpu.serial import schedule_scan, schedule_sort
@@ -59,6 +60,8 @@ def emit_kernel(module: Any, name: str, kernel: Kernel, machine: Machine) -> Lau
     lane = min(reversed(choices), key=lambda loop: _cost(kernel, loop, machine), default=None)
     if kernel.shared:
         schedule_pipeline(frame)
+    elif kernel.panel:
+        schedule_panels(frame)
     elif contraction.fits(kernel):
         contraction.schedule_contraction(frame)
     elif kind == "sort":

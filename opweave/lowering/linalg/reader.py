@@ -17,6 +17,7 @@ from opweave.errors import IRError
 from opweave.lowering.linalg import scalars
 from opweave.passes.kernel import Band, Kernel, Stage, offset_of
 
+_PROMISES = ("nonpositive", "small")
 _INDEX_OPS: dict[str, Callable[[Size, Size], Size]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
@@ -57,7 +58,7 @@ class _Reader:
                 checks.append((self.values[op.operands[0]], int(op.attributes["msg"].value)))
             elif op.name == "linalg.generic":
                 self._generic(op)
-            elif op.name.startswith("ow.kernel_"):
+            elif op.name.startswith("ow.kernel_") and op.name != "ow.kernel_dot":
                 self._serial(op)
             elif op.name == "tensor.splat":
                 self.initial[op.result] = self.values[op.operands[0]]
@@ -87,9 +88,9 @@ class _Reader:
             predicate = scalars.PREDICATES[name][op.attributes["predicate"].value]
             if not isinstance(args[0], Scalar):
                 return {"sge": scalar.nonnegative(args[0] - args[1])}[predicate]
-        if not name.startswith(("arith.", "math.")):
+        if not name.startswith(("arith.", "math.", "ow.kernel_dot")):
             raise KeyError(name)
-        name += " nonpositive" * ("ow.nonpositive" in op.attributes)
+        name += "".join(f" {word}" for word in _PROMISES if f"ow.{word}" in op.attributes)
         name = "rarely" if "ow.rarely" in op.attributes else name
         return Scalar.make(name, scalars.dtype_of(op.result.type), args, predicate)
 
@@ -158,6 +159,7 @@ def _read_kernel(function: Any) -> Kernel:
     outputs = [reader.stages[result].target for result in reader.read(block, [], [])]
     kernel = Kernel(inputs, outputs, list(reader.stages.values()), list(found["sizes"]))
     kernel.shared = tuple(reader.loops[number] for number in found.get("shared", ()))
+    kernel.panel = found.get("panel", 0)
     if "band" in found:
         number, *limits = found["band"]
         kernel.band = Band(

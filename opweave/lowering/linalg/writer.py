@@ -201,6 +201,8 @@ def write_kernel(module: Any, name: str, kernel: Kernel) -> None:
     described: dict[str, Any] = {"sizes": kernel.sizes}
     if kernel.shared:
         described["shared"] = [loop.number for loop in kernel.shared]
+    if kernel.panel:
+        described["panel"] = kernel.panel
     if band := kernel.band:
         described["band"] = [band.loop.number, band.low, band.high]
     description = ir.DictAttr.get({key: convert.encode(value) for key, value in described.items()})
