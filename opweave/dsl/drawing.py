@@ -118,7 +118,7 @@ def _at_stage(function: Function, stage: str) -> Function:
 def draw(traced: Function, labels: Sequence[str]) -> Drawing:
     """The fused form of a function whose inputs are called `labels`."""
     try:
-        import pygraphviz  # type: ignore
+        import pygraphviz
     except ImportError as error:
         error.add_note("Drawing a graph needs pygraphviz, which the extra opweave[draw] has.")
         raise
