@@ -124,10 +124,12 @@ class Kernel:
         for stage in self.stages:
             accesses = [(load.detail, load.loops) for load in stage.loads()]
             for memory, loops in [*accesses, (stage.target, frozenset(stage.loops))]:
-                visited, whole = extent_of(list(loops)), dims.product(memory.shape)
-                reach[memory] = dims.minimum(reach.get(memory, 0) + visited, whole)
-        tensors = (*self.inputs, *self.outputs)
-        return dims.total(reach.get(x, 0) * x.dtype.size_in_bytes for x in tensors)
+                reach[memory] = reach.get(memory, 0) + extent_of(list(loops))
+        # Capped once: a minimum at each access would double the expression each time.
+        return dims.total(
+            dims.minimum(reach.get(x, 0), dims.product(x.shape)) * x.dtype.size_in_bytes
+            for x in (*self.inputs, *self.outputs)
+        )
 
     def symbols(self) -> list[str]:
         sizes = [loop.extent for loop in self.loops]

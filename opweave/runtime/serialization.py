@@ -10,7 +10,11 @@ from opweave.errors import Source
 from opweave.runtime import plan
 
 _RECORDS = {name: kind for name, kind in vars(plan).items() if dataclasses.is_dataclass(kind)}
-_MAKERS: dict[str, Any] = _RECORDS | {"Source": Source, "DType": DType, "Dim": dims.as_size}
+_MAKERS: dict[str, Any] = _RECORDS | {
+    "Source": Source,
+    "DType": DType,
+    "Dim": lambda *terms: dims.total(map(dims.as_size, terms)),
+}
 
 
 def dumps(program: plan.Program) -> bytes:
@@ -20,8 +24,11 @@ def dumps(program: plan.Program) -> bytes:
         if isinstance(value, bytes):
             blobs.extend(value)
             return {"bytes": [len(blobs) - len(value), len(blobs)]}
-        if isinstance(value, DType | dims.Dim):
-            return {type(value).__name__: [str(value)]}
+        if isinstance(value, DType):
+            return {"DType": [str(value)]}
+        if isinstance(value, dims.Dim):  # A term at a time: a sum can outgrow what `grammar` reads.
+            terms = (dims.Dim.of_terms({atoms: count}) for atoms, count in value.ordered)
+            return {"Dim": [term if isinstance(term, int) else str(term) for term in terms]}
         if isinstance(value, Source):
             return {"Source": list(value[:3])}
         if dataclasses.is_dataclass(value):
