@@ -110,7 +110,7 @@ def promote(*operands: Any) -> list[Value]:
 
 def moved(x: Value, device: DeviceRef) -> Value:
     """`transfer_to`, or `x` itself if it is on that device."""
-    return x if x.device == device else ops.transfer_to(x, device)
+    return x if x.device == device else ops.transfer_to.emit([x], {"device": device})[0]
 
 
 def for_comparison(*operands: Any) -> list[Value]:

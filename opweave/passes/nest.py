@@ -114,6 +114,8 @@ class Nest:
         reduces = op.definition in REDUCTIONS
         if not self.is_open or not (can_inline(op) or (reduces and not self.has_contraction)):
             return False
+        if op.result.device.is_gpu() != self.first.results[0].device.is_gpu():
+            return False
         joined = self._try_each(op, self.roots)
         self.ops += [op] * joined
         return joined

@@ -123,6 +123,7 @@ def _one_each(inputs: Any, signal_buffers: Any) -> list[Value]:
             raise ArgumentError(f"each rank passes a list of one tensor, not of {len(given)}")
         return [promotion.as_value(given[0]).tensor]
     devices, values = _devices("signal_buffers", signal_buffers), []
+    _check_distinct(devices)
     if len(given) != len(devices):
         raise ArgumentError(f"there are {len(given)} inputs, but {len(devices)} signal_buffers")
     for x, device in zip(given, devices, strict=True):
