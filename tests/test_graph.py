@@ -51,7 +51,9 @@ def test_dlpack_goes_in_and_out():
     torch = pytest.importorskip("torch")
     f = dsl.graph(lambda x: x + 1)
     assert_array_equal(f(torch.tensor(X, requires_grad=True).T), X.T + 1)
-    assert_array_equal(np.asarray(f(torch.tensor(X).bfloat16()), np.float32), X + 1)
+    narrow = torch.from_dlpack(f(torch.tensor(X).bfloat16()))
+    assert narrow.dtype == torch.bfloat16
+    assert_array_equal(narrow.float().numpy(), X + 1)
     result = f(X)
     assert torch.from_dlpack(result).data_ptr() == np.asarray(result).ctypes.data
     assert_array_equal(pickle.loads(pickle.dumps(result)), X + 1)

@@ -113,7 +113,7 @@ class _Tensor:
     def __dlpack__(self, **options: Any) -> Any:
         if isinstance(self._data, Resident):
             return dlpack.export(self._data, **options)
-        return self._data.__dlpack__(**options)
+        return dlpack.export_from_host(self._data, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         if isinstance(self._data, Resident):

@@ -58,11 +58,20 @@ class _Loan:
         }
 
 
+def export_from_host(array: np.ndarray[Any, Any], **options: Any) -> Any:
+    """A capsule of an array. NumPy knows no bf16, so that goes as u16 and is relabelled."""
+    if DType.from_numpy(array.dtype) is not DType.bfloat16:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options | {"max_version": None})
+    _head(capsule).code = _BFLOAT
+    return capsule
+
+
 def export(tensor: Resident, stream: int | None = None, **options: Any) -> Any:
     """A capsule whose contents are ready for work on `stream`."""
     gpu: Any = tensor.gpu
     if (wanted := options.get("dl_device")) and wanted[0] == CPU:
-        return np.asarray(tensor, copy=options.get("copy")).__dlpack__()
+        return export_from_host(np.asarray(tensor, copy=options.get("copy")))
     if device_of(tensor)[0] != CUDA or (wanted and tuple(wanted) != device_of(tensor)):
         raise BufferError(f"memory on {gpu.name} cannot be shared there; np.asarray copies it")
     tensor = tensor.copy() if options.get("copy") else tensor
