@@ -2,11 +2,12 @@
 
 import json
 import sys
+import tempfile
 
 import ml_dtypes
 import numpy as np
 
-from opweave import dsl
+from opweave import dsl, runtime
 from opweave.dsl import DeviceRef, ops, optim
 from opweave.errors import CollectiveError
 
@@ -123,6 +124,13 @@ def check_no_python_runs_in_a_call(device):
     run(x)
     sys.setprofile(None)
     assert called == ["__call__"]
+
+
+def check_a_saved_executable(device):
+    graph = dsl.graph(lambda x: ops.allreduce([x], world)[0], inputs=["f32[n]"], device=device)
+    with tempfile.TemporaryDirectory() as folder:
+        graph.compile().save(f"{folder}/sum.opweave")
+        same(runtime.load(f"{folder}/sum.opweave")(everyones(5)[RANK]), everyones(5).sum(0))
 
 
 def check_ranks_that_differ_all_raise(device):
