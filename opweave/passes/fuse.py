@@ -65,7 +65,10 @@ def partition(block: Block, fuse: bool = True, is_trial: bool = False) -> list[O
     made_at: dict[Value, int] = {}
     read_at: dict[Value, int] = {}
     closed = -1  # Nothing moves above this step.
-    for op in block.ops:
+    # Constants in memory go first, or one would come between a kernel and its epilogue.
+    for op in sorted(
+        block.ops, key=lambda op: op.definition is not ops.constant_op or can_inline(op)
+    ):
         position = len(steps)
         if op in roots.hosted:
             steps.append(op)

@@ -104,3 +104,17 @@ func.func @a_branch_has_its_own_kernels(%x: tensor<3xf32>, %p: tensor<i1>) -> te
   }) : (tensor<i1>) -> tensor<3xf32>
   return %y : tensor<3xf32>
 }
+
+// -----
+
+// CHECK-LABEL: func.func @a_small_constant_does_not_cut_off_an_epilogue
+// CHECK-NEXT:  %[[B:.+]] = "ow.constant"
+// CHECK-NEXT:  %[[Y:.+]] = "ow.fusion"({{.+}}, %[[B]])
+// CHECK-NOT:   "ow.fusion"
+// CHECK:       return %[[Y]]
+func.func @a_small_constant_does_not_cut_off_an_epilogue(%x: tensor<5xf32>, %w: tensor<5x2xf32>) -> tensor<2xf32> {
+  %p = "ow.matmul"(%x, %w) : (tensor<5xf32>, tensor<5x2xf32>) -> tensor<2xf32>
+  %b = "ow.constant"() {value = dense<[1.0, 3.0]> : tensor<2xf32>} : () -> tensor<2xf32>
+  %y = "ow.add"(%p, %b) : (tensor<2xf32>, tensor<2xf32>) -> tensor<2xf32>
+  return %y : tensor<2xf32>
+}
