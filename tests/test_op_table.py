@@ -22,7 +22,8 @@ def each(cases):
 
 
 def test_every_public_op_has_a_case():
-    assert REFERENCE["public_ops"]().keys() - {case.op_name for case in CASES} <= TESTED_ELSEWHERE
+    names = {function.__name__ for function in REFERENCE["public_ops"]().values()}  # No synonyms.
+    assert names - {case.op_name for case in CASES} <= TESTED_ELSEWHERE
 
 
 def test_the_op_reference_is_current():

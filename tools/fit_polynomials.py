@@ -125,6 +125,14 @@ def fits(dtype: str) -> list[Fit]:
             lambda z: (mp.asin(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
             lambda z: z,
         ),
+        Fit(
+            "ATAN",
+            "atan(t) = t + t^3 P(t^2)",
+            7 if single else 19,
+            (0, 1),
+            lambda z: (mp.atan(mp.sqrt(z)) / mp.sqrt(z) - 1) / z,
+            lambda z: z,
+        ),
     ]
 
 
@@ -189,6 +197,7 @@ def main() -> None:
             print_entry(dtype, coefficients)
         print("}")
     sums = [("LN2", mp.log(2), 2), ("THIRD", mp.mpf(1) / 3, 2), ("HALF_PI", mp.pi / 2, 3)]
+    sums.append(("LOG10_E", 1 / mp.log(10), 2))
     for name, value, count in sums:
         print(f"\n# The terms of a sum.\n{name}: Table = {{")
         for dtype in FORMATS:

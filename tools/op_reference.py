@@ -12,20 +12,27 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 
 # The page's sections, in order, each with the modules that define its ops.
 FAMILIES = {
-    "Creation": ["creation"],
-    "Arithmetic": ["arithmetic"],
+    "Creation": ["creation", "fills"],
+    "Arithmetic": ["arithmetic", "pointwise"],
     "Elementary functions": ["elementary"],
     "Activations": ["activations"],
     "Comparison and logic": ["logic"],
-    "Reductions": ["reductions"],
+    "Reductions": ["reductions", "products"],
     "Sorting": ["ranking"],
-    "Shapes and views": ["views", "joining", "patterns"],
-    "Slices, gathers and scatters": ["indexing", "gathers", "scatters"],
+    "Shapes and views": ["views", "joining", "patterns", "reordering"],
+    "Slices, gathers and scatters": ["indexing", "synonyms", "gathers", "scatters"],
     "Matrix products": ["contractions", "quantized"],
-    "Normalisation and attention": ["normalization", "attend"],
-    "Convolution, pooling and resizing": ["convolutions", "pooling", "resampling"],
+    "Normalisation and attention": ["normalization", "attend", "transformer"],
+    "Convolution, pooling and resizing": [
+        "convolutions",
+        "pooling",
+        "resampling",
+        "pooling_nd",
+        "interpolation",
+    ],
     "Fourier transforms": ["spectral"],
     "Losses": ["losses"],
+    "Fused backward ops": ["backward"],
     "Random numbers": ["randomness"],
     "Control flow": ["control", "regions", "scanning"],
     "Buffers": ["buffers"],
@@ -80,6 +87,8 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def _entry(name: str, function: Callable[..., Any]) -> str:
+    if name != function.__name__:
+        return f"### {name}\n\nPyTorch's name for [{function.__name__}](#{function.__name__}).\n"
     if not function.__doc__:
         raise ValueError(f"ops.{name} has no docstring")
     text = inspect.cleandoc(function.__doc__)

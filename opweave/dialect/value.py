@@ -154,4 +154,4 @@ class Value:
     mean, sum = _method("mean"), _method("sum")
     permute, transpose = _method("permute"), _method("transpose")
     print, to = _method("print"), _method("transfer_to")
-    stdev, var = _method("stdev"), _method("var")
+    stdev, var = _method("stdev"), _method("population_var")

@@ -141,7 +141,7 @@ for variant, spec, axis in [
     case(
         f"var.{variant}",
         [spec],
-        op("var", axis),
+        op("var", axis, correction=0),
         lambda x, axis=axis: x.var(axis, correction=0, keepdim=True),
     )
 for variant, spec, axis, descending in [

@@ -11,9 +11,9 @@ from opweave.dtypes import ALL, FLOATS, NUMBERS, DType, compute_dtype
 from opweave.errors import DTypeError
 
 __all__ = [
-    "abs", "add", "bitcast", "cast", "convert", "div", "floor", "floor_divide", "maximum",
-    "minimum", "mod", "mul", "negate", "pow", "round", "sign", "stop_gradient", "sub", "trunc",
-    "widen",
+    "abs", "add", "bitcast", "cast", "ceil", "convert", "div", "floor", "floor_divide", "fmod",
+    "maximum", "minimum", "mod", "mul", "negate", "pow", "round", "sign", "stop_gradient", "sub",
+    "trunc", "widen",
 ]  # fmt: skip
 
 
@@ -93,6 +93,19 @@ mod.derivative(0)(lambda d, lhs, rhs, out: d)
 @mod.derivative(1)
 def _(d: Value, lhs: Value, rhs: Value, out: Value) -> Value:
     return -d * floor_divide(lhs, rhs)
+
+
+@elementwise(NUMBERS)
+def fmod(lhs: Scalar, rhs: Scalar) -> Scalar:
+    """The remainder, with the dividend's sign. An integer remainder by zero is 0."""
+    if lhs.dtype.is_float():
+        return apply("arith.remf", lhs, rhs)
+    traps = rhs.eq(0) | rhs.eq(-1) if lhs.dtype.is_signed_integral() else rhs.eq(0)
+    return lhs % select(traps, 1, rhs)
+
+
+fmod.derivative(0)(lambda d, lhs, rhs, out: d)
+fmod.derivative(1)(lambda d, lhs, rhs, out: -d * round((lhs - out) / rhs))
 
 
 @elementwise(NUMBERS)
@@ -190,6 +203,12 @@ for _choice in (maximum, minimum):
 def floor(x: Scalar) -> Scalar:
     """Each element rounded down."""
     return apply("math.floor", x) if x.dtype.is_float() else x
+
+
+@elementwise(NUMBERS)
+def ceil(x: Scalar) -> Scalar:
+    """Each element rounded up."""
+    return -apply("math.floor", -x) if x.dtype.is_float() else x
 
 
 @elementwise(NUMBERS)

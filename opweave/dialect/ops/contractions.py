@@ -2,17 +2,19 @@
 
 import re
 import string
+from typing import Any
 
 from opweave.dialect import ops, promotion
-from opweave.dialect.definition import composite, primitive
+from opweave.dialect.definition import composite, primitive, wrapper
 from opweave.dialect.graph import Op
+from opweave.dialect.parameters import Number
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.dtypes import NUMBERS
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
-__all__ = ["contract", "letters_of", "matmul", "outer"]
+__all__ = ["addmm", "bmm", "contract", "letters_of", "linear", "matmul", "mm", "outer"]
 
 
 def letters_of(subscripts: str) -> list[str]:
@@ -107,3 +109,42 @@ def outer(lhs: Value, rhs: Value) -> Value:
     promotion.check_rank(lhs, 1, "lhs")
     promotion.check_rank(rhs, 1, "rhs")
     return ops.unsqueeze(lhs, 1) * rhs
+
+
+def _strict_product(lhs: Any, rhs: Any, rank: int) -> Value:
+    a, b = promotion.promote(lhs, rhs)
+    if a.rank != rank or b.rank != rank or a.shape[:-2] != b.shape[:-2]:
+        kind = "two matrices" if rank == 2 else "two equally long batches of matrices"
+        raise ShapeError(f"needs {kind}, not {a.type} and {b.type}", "ops.matmul broadcasts.")
+    return matmul(a, b)
+
+
+@wrapper
+def mm(lhs: Any, rhs: Any) -> Value:
+    """`matmul` of two matrices."""
+    return _strict_product(lhs, rhs, 2)
+
+
+@wrapper
+def bmm(lhs: Any, rhs: Any) -> Value:
+    """`matmul` of two equally long batches of matrices."""
+    return _strict_product(lhs, rhs, 3)
+
+
+@composite(prepare=promotion.promote)
+def addmm(input: Value, mat1: Value, mat2: Value, beta: Number = 1, alpha: Number = 1) -> Value:
+    """`beta * input + alpha * mm(mat1, mat2)`. With a `beta` of 0, `input` is not read."""
+    product = mm(ops.widen(mat1), ops.widen(mat2)) * alpha
+    added = promotion.conform(ops.widen(input), product.shape)
+    return ops.convert(product + added * beta if beta else product, input.dtype)
+
+
+@composite(prepare=promotion.promote)
+def linear(input: Value, weight: Value, bias: Value | None = None) -> Value:
+    """`input @ weight.T + bias`, with a weight of `[out, in]`."""
+    if not input.rank or weight.rank not in (1, 2) or input.shape[-1] != weight.shape[-1]:
+        raise ShapeError(f"the weight {weight.type} must be [out, in] for the input {input.type}")
+    y = matmul(ops.widen(input), ops.widen(weight).T)
+    if bias is not None:
+        y = y + promotion.conform(ops.widen(bias), y.shape)
+    return ops.convert(y, input.dtype)

@@ -13,7 +13,10 @@ from opweave.dims import Size
 from opweave.dtypes import NUMBERS
 from opweave.errors import ArgumentError, ShapeError
 
-__all__ = ["ConvInputLayout", "FilterLayout", "conv2d", "conv2d_transpose", "conv3d"]
+__all__ = [
+    "ConvInputLayout", "FilterLayout", "conv1d", "conv2d", "conv2d_transpose", "conv3d",
+    "conv_transpose",
+]  # fmt: skip
 
 
 class ConvInputLayout(enum.Enum):
@@ -134,6 +137,25 @@ def _convolve(
 
 
 @composite(prepare=promotion.promote)
+def conv1d(
+    x: Value,
+    filter: Value,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    padding: Shape = Shape((0, 0)),  # noqa: B008
+    groups: int = 1,
+    bias: Value | None = None,
+) -> Value:
+    """`conv2d` for `[batch, length, channels]`, with a filter of `[width, in / groups, out]`.
+
+    `padding` adds zeros at `(left, right)`.
+    """
+    signal = _channels_last(x, ConvInputLayout.NHWC, 1)
+    y = _convolve(signal, _window_first(filter, "SCF", "S"), stride, dilation, padding, groups)
+    return ops.convert(_biased(y, bias), x.dtype)
+
+
+@composite(prepare=promotion.promote)
 def conv2d(
     x: Value,
     filter: Value,
@@ -178,18 +200,47 @@ def conv3d(
 
 
 def _stamps(image: Value, weights: Value, groups: int) -> Value:
-    """What each pixel adds to the result, as `[batch, height, width, *window, out]`."""
+    """What each pixel adds to the result, as `[batch, *spatial, *window, out]`."""
     *window, inputs, filters = weights.shape
+    place, taps = "N" + "DHW"[-len(window) :], "QRS"[-len(window) :]
     split = [groups, _per_group(inputs, groups, "input")]
     image = _with_channels(image, inputs)
     if groups == 1:
-        return ops.contract(image, weights, "NHWC,RSCF->NHWRSF")  # type: ignore[no-any-return]
+        return ops.contract(image, weights, f"{place}C,{taps}CF->{place}{taps}F")  # type: ignore[no-any-return]
     stamps = ops.contract(
         ops.reshape(image, [*image.shape[:-1], *split]),
         ops.reshape(weights, [*window, *split, filters]),
-        "NHWGC,RSGCF->NHWRSGF",
+        f"{place}GC,{taps}GCF->{place}{taps}GF",
     )
     return ops.flatten(stamps, -2)
+
+
+def _spread(
+    image: Value,
+    weights: Value,
+    stride: PerAxis,
+    dilation: PerAxis,
+    padding: Shape,
+    output_paddings: PerAxis,
+    groups: int,
+) -> Value:
+    """The transposed convolution of a channels-last image with `[*window, in, out / groups]`."""
+    count = image.rank - 2
+    strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
+    extras = per_axis(output_paddings, count, "output_paddings", least=0)
+    _check_padding(padding, count)
+    ends, lengths = [], []
+    for axis, (step, gap, extra) in enumerate(zip(strides, dilations, extras, strict=True)):
+        if extra >= max(step, gap):
+            raise ArgumentError(f"output_paddings {extras} must be below the stride or dilation")
+        ops.require(weights.shape[axis] - 1, "a window cannot be empty")
+        whole = (image.shape[axis + 1] - 1) * step + (weights.shape[axis] - 1) * gap + 1 + extra
+        ends.append(whole - padding[2 * axis + 1])
+        lengths.append(ends[-1] - padding[2 * axis])
+        ops.require(lengths[-1], f"the padding {padding} crops more than the result's {whole}")
+    stamps = ops.move_axis(_stamps(image, weights, groups), -1, count + 1)
+    y = ops.overlap_add(stamps, range(1, count + 1), ends, strides, dilations)
+    return ops.slice_op(y, [0, *padding[::2], 0], [1] * y.rank, [y.shape[0], *lengths, y.shape[-1]])  # type: ignore[no-any-return]
 
 
 @composite(prepare=promotion.promote)
@@ -215,20 +266,31 @@ def conv2d_transpose(
     # MAX names this one layout after the convolution that is being transposed.
     letters = "RSFC" if filter_layout is FilterLayout.RSCF else filter_layout.value
     weights = _window_first(filter, letters, "RS")
-    strides, dilations = per_axis(stride, 2, "stride"), per_axis(dilation, 2, "dilation")
-    extras = per_axis(output_paddings, 2, "output_paddings", least=0)
-    _check_padding(padding, 2)
-    ends, lengths = [], []
-    for axis, (step, gap, extra) in enumerate(zip(strides, dilations, extras, strict=True)):
-        if extra >= max(step, gap):
-            raise ArgumentError(f"output_paddings {extras} must be below the stride or dilation")
-        ops.require(weights.shape[axis] - 1, "a window cannot be empty")
-        whole = (image.shape[axis + 1] - 1) * step + (weights.shape[axis] - 1) * gap + 1 + extra
-        ends.append(whole - padding[2 * axis + 1])
-        lengths.append(ends[-1] - padding[2 * axis])
-        ops.require(lengths[-1], f"the padding {padding} crops more than the result's {whole}")
-    stamps = ops.move_axis(_stamps(image, weights, groups), -1, 3)
-    y = ops.overlap_add(stamps, [1, 2], ends, strides, dilations)
-    y = ops.slice_op(y, [0, *padding[::2], 0], [1] * 4, [y.shape[0], *lengths, y.shape[3]])
+    y = _spread(image, weights, stride, dilation, padding, output_paddings, groups)
     y = ops.convert(_biased(y, bias), x.dtype)
     return ops.move_axis(y, -1, 1 if input_layout is ConvInputLayout.NCHW else -1)
+
+
+@composite(prepare=promotion.promote)
+def conv_transpose(
+    x: Value,
+    filter: Value,
+    stride: PerAxis = 1,
+    dilation: PerAxis = 1,
+    padding: Shape | None = None,
+    output_paddings: PerAxis = 0,
+    bias: Value | None = None,
+    groups: int = 1,
+) -> Value:
+    """`conv2d_transpose` of `[batch, *spatial, channels]` with one, two or three spatial axes.
+
+    The filter is `[*window, out / groups, in]`, and `padding` is `(before, after)` for each axis.
+    """
+    if x.rank not in (3, 4, 5):
+        raise ShapeError(f"the input must have one, two or three spatial axes, unlike {x.type}")
+    count, window = x.rank - 2, "QRS"[2 - x.rank :]
+    image = _channels_last(x, ConvInputLayout.NHWC, count)
+    weights = _window_first(filter, window + "FC", window)
+    sides = Shape([0, 0] * count) if padding is None else padding
+    y = _spread(image, weights, stride, dilation, sides, output_paddings, groups)
+    return ops.convert(_biased(y, bias), x.dtype)

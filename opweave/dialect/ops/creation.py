@@ -131,15 +131,20 @@ def splat_value(x: Value) -> Any:
     return op.value.item() if op and op.value.size == 1 else None
 
 
-def full(shape: Sequence[DimLike], value: float, dtype: DType) -> Value:
-    """A tensor with `value` in every element."""
-    return promotion.conform(constant(value, dtype), Shape(shape))
+def full(shape: Sequence[DimLike], value: Any, dtype: DType | None = None) -> Value:
+    """A tensor with `value`, which may be traced, in every element. Its dtype is `constant`'s."""
+    if not isinstance(value, Value | dims.Dim):
+        return promotion.conform(constant(value, dtype), Shape(shape))
+    fill = promotion.as_value(value) if dtype is None else ops.cast(value, dtype)
+    promotion.check_rank(fill, 0, "the value")
+    return ops.broadcast_to(fill, shape)
 
 
-def zeros_like(x: Value) -> Value:
-    """Zeros with the type of `x`."""
+def zeros_like(x: Any, dtype: DType | None = None) -> Value:
+    """Zeros with the shape, the device and by default the dtype of `x`."""
+    x = promotion.as_value(x)
     with graph.changed(device=x.device):
-        return full(x.shape, 0, x.dtype)
+        return full(x.shape, 0, dtype or x.dtype)
 
 
 @primitive()

@@ -15,7 +15,7 @@ from opweave.dims import Size
 from opweave.dtypes import INTEGERS, NUMBERS, DType
 from opweave.errors import DTypeError, ShapeError
 
-__all__ = ["as_positions", "gather", "put", "take", "take_at"]
+__all__ = ["as_positions", "embedding", "gather", "put", "take", "take_at"]
 
 
 def as_positions(indices: Value) -> Value:
@@ -117,3 +117,20 @@ def take_at(
 def gather(input: Value, indices: Value, axis: Axis) -> Value:
     """The slices of `input` at `indices` along `axis`, as `np.take`. Negative indices wrap."""
     return take_at(input, {axis: indices}, range(axis), range(axis + 1, input.rank))
+
+
+@composite()
+def embedding(input: Value, weight: Value, padding_idx: int | None = None) -> Value:
+    """The row of `weight` for each integer in `input`. A negative one raises `IndexError`.
+
+    The row `padding_idx` gets no derivative.
+    """
+    promotion.check_rank(weight, 2, "the weight")
+    ids, count = as_positions(input), weight.shape[0]
+    rows = gather(weight, ops.where(ids < 0, count, ids), 0)
+    if padding_idx is None:
+        return rows
+    padding = padding_idx + count if padding_idx < 0 else padding_idx
+    for slack in (padding, count - 1 - padding):
+        ops.require(slack, f"padding_idx {padding_idx} is no row of {weight.type}")
+    return ops.where(ops.unsqueeze(ids, -1) == padding, ops.stop_gradient(rows), rows)

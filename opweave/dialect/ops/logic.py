@@ -1,17 +1,20 @@
 """Comparisons, selection, and logical and bitwise ops."""
 
 import math
+from typing import Any
 
+from opweave.dialect.definition import wrapper
 from opweave.dialect.elementwise import elementwise
 from opweave.dialect.promotion import for_comparison
-from opweave.dialect.scalar import FALSE, Scalar, select
+from opweave.dialect.scalar import FALSE, TRUE, Scalar, select
+from opweave.dialect.value import Value
 from opweave.dtypes import ALL, BOOLS, INTEGERS, NUMBERS, DType
 from opweave.errors import DTypeError
 
 __all__ = [
     "bitwise_and", "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "equal", "greater", "greater_equal", "is_inf", "is_nan", "logical_and",
-    "logical_not", "logical_or", "logical_xor", "not_equal", "where",
+    "bitwise_xor", "equal", "greater", "greater_equal", "is_inf", "is_nan", "isfinite", "le",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "lt", "not_equal", "where",
 ]  # fmt: skip
 
 
@@ -37,6 +40,24 @@ def greater(lhs: Scalar, rhs: Scalar) -> Scalar:
 def greater_equal(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether `lhs >= rhs`, for each pair of elements."""
     return lhs >= rhs
+
+
+@wrapper
+def lt(lhs: Any, rhs: Any) -> Value:
+    """Whether `lhs < rhs`, for each pair of elements."""
+    return greater(rhs, lhs)
+
+
+@wrapper
+def le(lhs: Any, rhs: Any) -> Value:
+    """Whether `lhs <= rhs`, for each pair of elements."""
+    return greater_equal(rhs, lhs)
+
+
+@elementwise(ALL)
+def isfinite(x: Scalar) -> Scalar:
+    """Whether each element is neither infinite nor NaN."""
+    return abs(x) < math.inf if x.dtype.is_float() else TRUE
 
 
 @elementwise(NUMBERS)
@@ -87,25 +108,25 @@ def logical_xor(lhs: Scalar, rhs: Scalar) -> Scalar:
     return lhs ^ rhs
 
 
-@elementwise(INTEGERS)
+@elementwise(INTEGERS | BOOLS)
 def bitwise_not(x: Scalar) -> Scalar:
     """Each integer with every bit flipped."""
     return ~x
 
 
-@elementwise(INTEGERS)
+@elementwise(INTEGERS | BOOLS)
 def bitwise_and(lhs: Scalar, rhs: Scalar) -> Scalar:
     """The bits that both integers have."""
     return lhs & rhs
 
 
-@elementwise(INTEGERS)
+@elementwise(INTEGERS | BOOLS)
 def bitwise_or(lhs: Scalar, rhs: Scalar) -> Scalar:
     """The bits that either integer has."""
     return lhs | rhs
 
 
-@elementwise(INTEGERS)
+@elementwise(INTEGERS | BOOLS)
 def bitwise_xor(lhs: Scalar, rhs: Scalar) -> Scalar:
     """The bits that exactly one integer has."""
     return lhs ^ rhs

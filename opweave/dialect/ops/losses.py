@@ -9,7 +9,9 @@ from opweave.dialect.value import Value
 from opweave.dtypes import FLOATS, INTEGERS, DType
 from opweave.errors import ArgumentError, ShapeError
 
-__all__ = ["cross_entropy"]
+__all__ = ["cross_entropy", "l1_loss", "mse_loss"]
+
+Reduction = Literal["mean", "sum", "none"]
 
 
 def _column(per_row: Value) -> Value:
@@ -38,7 +40,7 @@ def cross_entropy(
     input: Value,
     target: Value,
     ignore_index: int = -100,
-    reduction: Literal["mean", "sum", "none"] = "mean",
+    reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
 ) -> Value:
     """The negative log-likelihood of the integer classes `target` under `softmax(input)`.
@@ -89,3 +91,26 @@ def _(op: Op, g: Value) -> list[Value | None]:
     # Compared for each logit, since a column of booleans would be a kernel of its own.
     ignored = promotion.conform(_column(ops.as_positions(target)), logits.shape) == op.ignore_index
     return [ops.convert(ops.where(ignored, 0, slope), logits.dtype), None]
+
+
+def _difference(input: Value, target: Value) -> Value:
+    promotion.check_dtype(input, FLOATS)
+    return ops.widen(input) - ops.widen(target)
+
+
+def _reduced(losses: Value, reduction: Reduction, dtype: DType) -> Value:
+    if reduction != "none":
+        losses = ops.reshape((ops.mean if reduction == "mean" else ops.sum)(losses, None), [])
+    return ops.convert(losses, dtype)
+
+
+@composite(prepare=promotion.promote)
+def l1_loss(input: Value, target: Value, reduction: Reduction = "mean") -> Value:
+    """The absolute differences. "mean" and "sum" give rank 0."""
+    return _reduced(abs(_difference(input, target)), reduction, input.dtype)
+
+
+@composite(prepare=promotion.promote)
+def mse_loss(input: Value, target: Value, reduction: Reduction = "mean") -> Value:
+    """The squared differences. "mean" and "sum" give rank 0."""
+    return _reduced(_difference(input, target) ** 2, reduction, input.dtype)

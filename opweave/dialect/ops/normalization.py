@@ -1,14 +1,20 @@
-"""Softmax and the normalisations of a row."""
+"""Softmax, and the normalisations of rows and of channels."""
+
+from collections.abc import Sequence
+from typing import Any
 
 from opweave.dialect import ops, promotion
-from opweave.dialect.definition import composite
+from opweave.dialect.definition import composite, wrapper
 from opweave.dialect.graph import Op
-from opweave.dialect.parameters import Axes
+from opweave.dialect.parameters import Axes, Axis, normalize_axis
 from opweave.dialect.value import Value
 from opweave.dtypes import FLOATS
-from opweave.errors import ShapeError
+from opweave.errors import ArgumentError, ShapeError
 
-__all__ = ["layer_norm", "logsoftmax", "rms_norm", "softmax"]
+__all__ = [
+    "batch_norm", "batch_norm_op", "group_norm", "layer_norm", "logsoftmax", "per_channel",
+    "rms_norm", "softmax",
+]  # fmt: skip
 
 
 def _shifted(x: Value, axis: tuple[int, ...]) -> Value:
@@ -24,10 +30,14 @@ def softmax(value: Value, axis: Axes = -1) -> Value:
     return ops.convert(weights * (1 / ops.sum(weights, axis)), value.dtype)
 
 
+def pull_softmax(g: Value, y: Value, axis: Sequence[int]) -> Value:
+    """The cotangent of `x` in `y = softmax(x)`."""
+    return y * (g - ops.sum(g * y, axis))  # type: ignore[no-any-return]
+
+
 @softmax.jvp
 def _softmax_slope(op: Op, d: Value) -> Value:
-    y, wide = ops.widen(op.result), ops.widen(d)
-    return ops.convert(y * (wide - ops.sum(wide * y, op.axis)), d.dtype)
+    return ops.convert(pull_softmax(ops.widen(d), ops.widen(op.result), op.axis), d.dtype)
 
 
 softmax.vjp(lambda op, g: [_softmax_slope(op, g)])  # The Jacobian is symmetric.
@@ -46,7 +56,7 @@ def _(op: Op, g: Value) -> list[Value]:
     return [ops.convert(wide - ops.exp(ops.widen(op.result)) * ops.sum(wide, op.axis), g.dtype)]
 
 
-def _row_weight(x: Value, weight: Value, name: str) -> Value:
+def row_weight(x: Value, weight: Value, name: str) -> Value:
     """A scale or shift for the last axis, in the dtype that the row is computed in."""
     promotion.check_dtype(x, FLOATS)
     promotion.check_dtype(weight, FLOATS, name)
@@ -67,7 +77,7 @@ def _centered(x: Value) -> Value:
 @composite()
 def layer_norm(input: Value, gamma: Value, beta: Value, epsilon: float) -> Value:
     """The last axis brought to mean 0 and variance 1, then times `gamma` plus `beta`."""
-    gamma, beta = _row_weight(input, gamma, "gamma"), _row_weight(input, beta, "beta")
+    gamma, beta = row_weight(input, gamma, "gamma"), row_weight(input, beta, "beta")
     centered = _centered(input)
     return ops.convert(centered * _unit_scale(centered, epsilon) * gamma + beta, input.dtype)
 
@@ -75,7 +85,7 @@ def layer_norm(input: Value, gamma: Value, beta: Value, epsilon: float) -> Value
 @composite()
 def rms_norm(input: Value, weight: Value, epsilon: float = 1e-6) -> Value:
     """The last axis divided by its root mean square, then scaled by `weight`."""
-    weight, wide = _row_weight(input, weight, "weight"), ops.widen(input)
+    weight, wide = row_weight(input, weight, "weight"), ops.widen(input)
     return ops.convert(wide * _unit_scale(wide, epsilon) * weight, input.dtype)
 
 
@@ -83,22 +93,127 @@ def _summed_rows(x: Value, like: Value) -> Value:
     return ops.convert(ops.reshape(ops.sum(x, range(x.rank - 1)), like.shape), like.dtype)
 
 
-def _pull_scale(x: Value, weight: Value, g: Value, epsilon: float) -> tuple[Value, Value]:
-    """The cotangents of `x` and `weight` in `x * unit_scale(x) * weight`."""
+def pull_scale(g: Value, x: Value, epsilon: float) -> Value:
+    """The cotangent of `x` in `x * unit_scale(x)`."""
     scale = _unit_scale(x, epsilon)
-    unit, scaled = x * scale, g * ops.convert(weight, g.dtype)
-    return (scaled - unit * ops.mean(scaled * unit)) * scale, _summed_rows(g * unit, weight)
+    unit = x * scale
+    return (g - unit * ops.mean(g * unit)) * scale
+
+
+def _pull_weighted(x: Value, weight: Value, g: Value, epsilon: float) -> tuple[Value, Value]:
+    """The cotangents of `x` and `weight` in `x * unit_scale(x) * weight`."""
+    dx = pull_scale(g * ops.convert(weight, g.dtype), x, epsilon)
+    return dx, _summed_rows(g * (x * _unit_scale(x, epsilon)), weight)
 
 
 @layer_norm.vjp
 def _(op: Op, g: Value) -> list[Value]:
     (x, gamma, beta), wide = op.operands, ops.widen(g)
-    dx, dgamma = _pull_scale(_centered(x), gamma, wide, op.epsilon)
+    dx, dgamma = _pull_weighted(_centered(x), gamma, wide, op.epsilon)
     return [ops.convert(_centered(dx), x.dtype), dgamma, _summed_rows(wide, beta)]
 
 
 @rms_norm.vjp
 def _(op: Op, g: Value) -> list[Value]:
     x, weight = op.operands
-    dx, dweight = _pull_scale(ops.widen(x), weight, ops.widen(g), op.epsilon)
+    dx, dweight = _pull_weighted(ops.widen(x), weight, ops.widen(g), op.epsilon)
     return [ops.convert(dx, x.dtype), dweight]
+
+
+def per_channel(values: Value, x: Value, axis: int, name: str) -> Value:
+    """One float for each position of `axis`, shaped to broadcast against `x`."""
+    promotion.check_dtype(values, FLOATS, name)
+    if values.shape != [x.shape[axis]]:
+        raise ShapeError(f"{name} is {values.type}, but must match axis {axis} of {x.type}")
+    return ops.reshape(values, [x.shape[axis], *[1] * (x.rank - 1 - axis)])
+
+
+def _channel_weights(x: Value, axis: int, **named: Value) -> list[Value]:
+    promotion.check_dtype(x, FLOATS)
+    dtype = ops.widen(x).dtype
+    return [ops.convert(per_channel(v, x, axis, name), dtype) for name, v in named.items()]
+
+
+def _affine_or_default(x: Value, axis: int, weight: Any, bias: Any) -> list[Any]:
+    channels = [x.shape[normalize_axis(axis, x.rank)]]
+    pairs = ((weight, 1), (bias, 0))
+    return [ops.full(channels, fill, x.dtype) if given is None else given for given, fill in pairs]
+
+
+def _standardized(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    centered = x - ops.mean(x, axes)
+    return centered * ops.rsqrt(ops.mean(centered * centered, axes) + epsilon)
+
+
+@composite(name="batch_norm")
+def batch_norm_op(
+    x: Value, mean: Value, var: Value, weight: Value, bias: Value, epsilon: float, axis: Axis
+) -> Value:
+    """`(x - mean) / sqrt(var + epsilon) * weight + bias`, with vectors along `axis`."""
+    mean, var, weight, bias = _channel_weights(
+        x, axis, running_mean=mean, running_var=var, weight=weight, bias=bias
+    )
+    return ops.convert((ops.widen(x) - mean) * (ops.rsqrt(var + epsilon) * weight) + bias, x.dtype)
+
+
+@wrapper
+def batch_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    epsilon: float = 1e-5,
+    axis: int = -1,
+) -> Value:
+    """Each channel of `axis` less its mean, over its deviation, then times `weight` plus `bias`.
+
+    Without running statistics it uses the batch's own mean and population variance, as training
+    does. It updates nothing.
+    """
+    x = promotion.as_value(input)
+    promotion.check_dtype(x, FLOATS)
+    if (running_mean is None) != (running_var is None):
+        raise ArgumentError("takes both running_mean and running_var, or neither")
+    if running_mean is None:
+        others = [i for i in range(x.rank) if i != normalize_axis(axis, x.rank)]
+        running_mean, running_var = (
+            ops.flatten(moment(ops.widen(x), others)) for moment in (ops.mean, ops.population_var)
+        )
+    affine = _affine_or_default(x, axis, weight, bias)
+    return batch_norm_op(x, running_mean, running_var, *affine, epsilon, axis)
+
+
+@composite(name="group_norm")
+def _group_norm(
+    x: Value, weight: Value, bias: Value, num_groups: int, epsilon: float, axis: Axis
+) -> Value:
+    """`group_norm` with every operand."""
+    weight, bias = _channel_weights(x, axis, weight=weight, bias=bias)
+    channels = x.shape[axis]
+    if axis == 0:
+        raise ShapeError(f"axis 0 of {x.type} is the batch, so it cannot hold the channels")
+    if num_groups < 1:
+        raise ArgumentError(f"num_groups must be at least 1, not {num_groups}")
+    ops.require(-(channels % num_groups), f"{num_groups} groups do not divide {channels} channels")
+    grouped = ops.reshape(ops.widen(x), x.shape.replace(axis, num_groups, channels // num_groups))
+    unit = _standardized(grouped, [i for i in range(1, grouped.rank) if i != axis], epsilon)
+    return ops.convert(ops.reshape(unit, x.shape) * weight + bias, x.dtype)
+
+
+@wrapper
+def group_norm(
+    input: Any,
+    num_groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    epsilon: float = 1e-5,
+    axis: int = -1,
+) -> Value:
+    """Each sample's groups of channels at mean 0 and variance 1, then times `weight` plus `bias`.
+
+    Samples lie along the first axis and channels along `axis`. One group for each channel is
+    instance normalisation.
+    """
+    x = promotion.as_value(input)
+    return _group_norm(x, *_affine_or_default(x, axis, weight, bias), num_groups, epsilon, axis)

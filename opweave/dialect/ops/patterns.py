@@ -1,6 +1,7 @@
 """Regular patterns of a tensor's elements: bands, tiles, runs and pairs."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from opweave.dims import Dim, DimLike
 from opweave.dtypes import INTEGERS, DType
 from opweave.errors import ArgumentError, ShapeError
 
-__all__ = ["as_interleaved_complex", "band_part", "repeat_interleave", "tile"]
+__all__ = [
+    "as_interleaved_complex", "band_part", "expand", "repeat_interleave", "tile", "tril", "triu",
+]  # fmt: skip
 
 
 @composite()
@@ -50,6 +53,35 @@ def band_part(
         inside = inside & (distance <= width)
     zeros = ops.zeros_like(x)
     return ops.where(inside, *((zeros, x) if exclude else (x, zeros)))
+
+
+def _above_diagonal(x: Value) -> Value:
+    if x.rank < 2:
+        raise ShapeError(f"needs a matrix or a batch of them, not {x.type}")
+    return ops.iota(x.shape, -1) - ops.iota(x.shape, -2)
+
+
+@composite()
+def tril(x: Value, diagonal: DimParameter = 0) -> Value:
+    """Each matrix with zeros above a diagonal. Diagonals count upward from the main one."""
+    return ops.where(_above_diagonal(x) <= diagonal, x, ops.zeros_like(x))
+
+
+@composite()
+def triu(x: Value, diagonal: DimParameter = 0) -> Value:
+    """Each matrix with zeros below a diagonal. Diagonals count upward from the main one."""
+    return ops.where(_above_diagonal(x) >= diagonal, x, ops.zeros_like(x))
+
+
+@wrapper
+def expand(x: Any, shape: Sequence[DimLike]) -> Value:
+    """`broadcast_to`, where a size of -1 keeps that axis of `x` as it is."""
+    x, sizes = promotion.as_value(x), Shape(shape)
+    new = len(sizes) - x.rank
+    if new < 0 or -1 in sizes[:new]:
+        raise ShapeError(f"cannot expand {x.type} to {sizes}")
+    kept = [old if size == -1 else size for old, size in zip(x.shape, sizes[new:], strict=True)]
+    return ops.broadcast_to(x, [*sizes[:new], *kept])
 
 
 @composite()

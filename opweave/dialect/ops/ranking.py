@@ -6,7 +6,7 @@ from opweave.dialect.parameters import Axis, DimParameter
 from opweave.dialect.value import Value
 from opweave.dtypes import DType, extremes
 
-__all__ = ["argsort", "sort", "top_k"]
+__all__ = ["argsort", "sort", "top_k", "topk"]
 
 
 def _keys(x: Value) -> Value:
@@ -55,8 +55,16 @@ def top_k(input: Value, k: DimParameter, axis: Axis = -1) -> tuple[Value, Value]
 
     NaN counts as largest, and the lowest position wins a tie.
     """
+    return topk(input, k, axis)
+
+
+@composite()
+def topk(
+    input: Value, k: DimParameter, axis: Axis = -1, largest: bool = True
+) -> tuple[Value, Value]:
+    """`top_k`, or without `largest` the `k` smallest elements, smallest first."""
     message = f"k is {k}, but must be from 0 to the size of axis {axis} of {input.type}"
     ops.require(k, message)
     ops.require(input.shape[axis] - k, message)
-    order = ops.narrow(_order(input, axis, descending=True), axis, 0, k)
+    order = ops.narrow(_order(input, axis, descending=largest), axis, 0, k)
     return ops.take_along_axis(input, order, axis), order

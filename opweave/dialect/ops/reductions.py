@@ -7,15 +7,15 @@ from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite, primitive, wrapper
 from opweave.dialect.graph import Op
-from opweave.dialect.parameters import Axes, Axis
+from opweave.dialect.parameters import Axes, Axis, Number
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
 from opweave.dtypes import FLOATS, NUMBERS, DType
 from opweave.errors import ArgumentError
 
 __all__ = [
-    "argmax", "argmin", "cumsum", "max", "mean", "min", "reduce_max", "reduce_min", "stdev", "sum",
-    "var",
+    "all", "any", "argmax", "argmin", "cumsum", "max", "mean", "min", "population_var",
+    "reduce_max", "reduce_min", "std", "stdev", "sum", "var",
 ]  # fmt: skip
 
 
@@ -97,16 +97,47 @@ def mean(x: Value, axis: Axes = -1) -> Value:
 
 
 @composite()
-def var(x: Value, axis: Axes = -1) -> Value:
-    """The population variance along some axes."""
+def var(x: Value, axis: Axes = -1, correction: Number = 1) -> Value:
+    """The squared deviations along some axes, summed and divided by their count less `correction`.
+
+    The default gives the sample variance, as in PyTorch. The method `x.var()` is MAX's, and gives
+    the population variance.
+    """
     promotion.check_dtype(x, FLOATS)
     centered = ops.widen(x) - mean(ops.widen(x), axis)
-    return ops.convert(mean(centered * centered, axis), x.dtype)
+    count = ops.cast(ops.size(dims.product(x.shape[i] for i in axis)), centered.dtype)
+    freedom = ops.maximum(count - correction, 0) if correction else count
+    return ops.convert(sum(centered * centered, axis) / freedom, x.dtype)
+
+
+def population_var(x: Value, axis: Any = -1) -> Value:
+    """The population variance along some axes."""
+    return var(x, axis, correction=0)
 
 
 def stdev(x: Value, axis: Any = -1) -> Value:
     """The population standard deviation along some axes."""
-    return ops.sqrt(var(x, axis))
+    return std(x, axis, correction=0)
+
+
+@composite()
+def std(x: Value, axis: Axes = -1, correction: Number = 1) -> Value:
+    """The square root of `var`. Its derivative is 0 where all the elements are equal."""
+    variance = var(ops.widen(x), axis, correction)
+    root = ops.sqrt(ops.where(variance == 0, 1, variance))
+    return ops.convert(ops.where(variance == 0, 0, root), x.dtype)
+
+
+@composite()
+def any(x: Value, axis: Axes = -1) -> Value:
+    """Whether some element along the axes is not zero. With no elements it is false."""
+    return reduce_max(ops.convert(x, DType.bool), axis)  # type: ignore[no-any-return]
+
+
+@composite()
+def all(x: Value, axis: Axes = -1) -> Value:
+    """Whether no element along the axes is zero. With no elements it is true."""
+    return reduce_min(ops.convert(x, DType.bool), axis)  # type: ignore[no-any-return]
 
 
 def _first(x: Value, best: Value, axes: tuple[int, ...]) -> Value:

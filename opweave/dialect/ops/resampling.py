@@ -23,7 +23,9 @@ class InterpolationMode(enum.Enum):
     BICUBIC = "bicubic"
 
 
-def _cubic_weights(fraction: Value) -> dict[int, Value]:
+def cubic_weights(fraction: Value) -> dict[int, Value]:
+    """The weight of each pixel by its offset from the one at or before a coordinate."""
+
     def near(distance: Value) -> Value:
         return ((CUBIC_SLOPE + 2) * distance - (CUBIC_SLOPE + 3)) * distance * distance + 1
 
@@ -46,7 +48,7 @@ def _resampled(x: Value, axis: int, length: Size, mode: InterpolationMode) -> Va
     coordinates = centres - length
     left, fraction = coordinates // unit, ops.cast(coordinates % unit, DType.float64) / unit
     linear = mode is InterpolationMode.BILINEAR
-    weights = {0: 1 - fraction, 1: fraction} if linear else _cubic_weights(fraction)
+    weights = {0: 1 - fraction, 1: fraction} if linear else cubic_weights(fraction)
     terms = [
         ops.gather(x, ops.minimum(ops.maximum(left + offset, 0), size - 1), axis)
         * ops.reshape(ops.convert(weight, x.dtype), [length, *[1] * (x.rank - 1 - axis)])

@@ -1,19 +1,20 @@
 """Gathers and scatters by tuples of indices, along an axis, and by a mask."""
 
-from typing import Any
+from typing import Any, Literal
 
 from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite
+from opweave.dialect.graph import Op
 from opweave.dialect.parameters import Axis, DimParameter
 from opweave.dialect.types import Shape
 from opweave.dialect.value import Value
-from opweave.dtypes import BOOLS, NUMBERS, DType
+from opweave.dtypes import BOOLS, NUMBERS, DType, extremes
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
-    "gather_nd", "masked_scatter", "nonzero", "scatter", "scatter_add", "scatter_nd",
-    "take_along_axis",
+    "gather_nd", "index_fill", "masked_scatter", "nonzero", "scatter", "scatter_add", "scatter_nd",
+    "scatter_reduce", "take_along_axis",
 ]  # fmt: skip
 
 
@@ -146,6 +147,100 @@ def scatter_add(input: Value, updates: Value, indices: Value, axis: Axis = -1) -
     places = _axis_places(input, indices, axis)
     total = _store(ops.widen(input), ops.widen(updates), places, accumulate=True)
     return ops.convert(total, input.dtype)
+
+
+def _in_order_of(keys: Value, updates: Value, indices: Value, axis: int) -> tuple[Value, Value]:
+    order = ops.sort(keys, axis)[1]
+    return take_along_axis(updates, order, axis), take_along_axis(indices, order, axis)
+
+
+@composite()
+def scatter_extreme(x: Value, updates: Value, indices: Value, axis: Axis, largest: bool) -> Value:
+    """The largest or smallest of each element and its updates. Ties share the derivative."""
+    # The last update to a place stands, so the best must come last. NaN sorts last either way.
+    keys = updates if largest else -updates if x.dtype.is_float() else ~updates
+    best = scatter(x, *_in_order_of(keys, updates, indices, axis), axis)
+    return (ops.maximum if largest else ops.minimum)(x, best)
+
+
+def _shares(op: Op) -> tuple[Value, Value, list[Value]]:
+    """How much of each result is due to the operand and to each update, and the places."""
+    x, updates, indices = op.operands
+    places = _axis_places(x, indices, op.axis)
+    own, won = (
+        ops.cast(wins, x.dtype) for wins in (x == op.result, updates == ops.take(op.result, places))
+    )
+    winners = ops.put(own, won, places, accumulate=True)
+    return own / winners, won / ops.take(winners, places), places
+
+
+@scatter_extreme.jvp
+def _(op: Op, dx: Value | None, dupdates: Value | None, _: None) -> Value:
+    own, won, places = _shares(op)
+    dx, dupdates = promotion.dense(dx, own), promotion.dense(dupdates, won)
+    return _store(own * dx, won * dupdates, places, accumulate=True)
+
+
+@scatter_extreme.vjp
+def _(op: Op, g: Value) -> list[Value | None]:
+    own, won, places = _shares(op)
+    return [own * g, won * ops.take(g, places), None]
+
+
+scatter_extreme.batch(lambda op, *operands: op.again(*operands, axis=op.axis + 1))
+
+
+def _scatter_product(x: Value, updates: Value, indices: Value, axis: int) -> Value:
+    fronted = ops.where(indices < 0, indices + x.shape[axis], indices)
+    factors, indices = _in_order_of(fronted, updates, indices, axis)
+    runs = ops.where(indices < 0, indices + x.shape[axis], indices)
+    return x * scatter(ops.ones_like(x), ops.running_product(factors, axis, runs), indices, axis)
+
+
+@composite(prepare=_with_updates)
+def scatter_reduce(
+    input: Value,
+    updates: Value,
+    indices: Value,
+    reduce: Literal["sum", "prod", "mean", "amax", "amin"],
+    axis: Axis = -1,
+    include_self: bool = True,
+) -> Value:
+    """`input` with the updates that `scatter` would store in each place combined by `reduce`.
+
+    Without `include_self`, an element that gets updates takes no part itself. The mean of integers
+    rounds down.
+    """
+    promotion.check_dtype(input, NUMBERS)
+    _check_same_dtype(input, updates)
+    _check_same_rank(input, indices)
+    x, indices = ops.widen(input), ops.as_positions(indices)
+    updates = _fitted(ops.widen(updates), indices.shape, "the updates")
+    counts = scatter_add(ops.zeros_like(x, DType.int64), 1, indices, axis)
+    if not include_self:
+        lowest, highest = extremes(x.dtype)
+        x = ops.where(counts > 0, {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0), x)
+    if reduce == "prod":
+        result = _scatter_product(x, updates, indices, axis)
+    elif reduce in ("amax", "amin"):
+        result = scatter_extreme(x, updates, indices, axis, reduce == "amax")
+    else:
+        result = scatter_add(x, updates, indices, axis)
+    if reduce == "mean":
+        terms = counts + 1 if include_self else ops.maximum(counts, 1)
+        wide = x.dtype if x.dtype.is_float() or x.dtype.bits == 64 else DType.int64
+        divide = ops.div if wide.is_float() else ops.floor_divide
+        result = divide(ops.convert(result, wide), ops.convert(terms, wide))
+    return ops.convert(result, input.dtype)
+
+
+@composite(prepare=_with_updates)
+def index_fill(input: Value, value: Value, indices: Value, axis: Axis = 0) -> Value:
+    """`input` with the rank-0 `value` in the whole of its slices at `indices` along `axis`."""
+    promotion.check_rank(value, 0, "the value")
+    _check_same_dtype(input, value)
+    chosen = scatter(ops.full([input.shape[axis]], False), True, ops.flatten(indices))
+    return ops.where(ops.along_axis(chosen, axis, input.rank), value, input)
 
 
 def _number_the_true(mask: Value, out_dim: dims.Size) -> Value:

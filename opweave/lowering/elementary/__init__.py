@@ -8,11 +8,19 @@ from collections.abc import Callable
 
 from opweave.dialect.scalar import Scalar
 from opweave.lowering.elementary.error_function import erf, erfc
-from opweave.lowering.elementary.exponential import exp, exp_of_nonpositive, expm1, tanh
-from opweave.lowering.elementary.logarithm import atanh, log, log1p
+from opweave.lowering.elementary.exponential import (
+    cosh,
+    exp,
+    exp2,
+    exp_of_nonpositive,
+    expm1,
+    sinh,
+    tanh,
+)
+from opweave.lowering.elementary.logarithm import acosh, asinh, atanh, log, log1p, log2, log10
 from opweave.lowering.elementary.power import powf
 from opweave.lowering.elementary.remainder import fmod
-from opweave.lowering.elementary.trigonometry import acos, cos, sin
+from opweave.lowering.elementary.trigonometry import acos, asin, atan, atan2, cos, sin, tan
 
 __all__ = ["EXPANSIONS"]
 
@@ -20,15 +28,26 @@ EXPANSIONS: dict[str, Callable[..., Scalar]] = {
     "math.exp": exp,
     "math.exp nonpositive": exp_of_nonpositive,
     "math.expm1": expm1,
+    "math.exp2": exp2,
+    "math.sinh": sinh,
+    "math.cosh": cosh,
     "math.tanh": tanh,
     "math.log": log,
     "math.log1p": log1p,
+    "math.log2": log2,
+    "math.log10": log10,
+    "math.asinh": asinh,
+    "math.acosh": acosh,
     "math.atanh": atanh,
     "math.erf": erf,
     "math.erfc": erfc,
     "math.sin": sin,
     "math.cos": cos,
+    "math.tan": tan,
+    "math.asin": asin,
     "math.acos": acos,
+    "math.atan": atan,
+    "math.atan2": atan2,
     "math.powf": powf,
     "arith.remf": fmod,
 }

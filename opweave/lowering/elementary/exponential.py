@@ -1,4 +1,4 @@
-"""exp, expm1 and tanh, from x = n log(2) + r with |r| <= log(2) / 2."""
+"""Exponentials and hyperbolic functions, from x = n log(2) + r with |r| <= log(2) / 2."""
 
 from __future__ import annotations
 
@@ -82,3 +82,29 @@ def saturating_expm1(x: Scalar) -> Scalar:
 def tanh(x: Scalar) -> Scalar:
     grown = saturating_expm1(clamp(abs(x), high=20.0) * 2.0)
     return copysign(grown / (grown + 2.0), x)
+
+
+def exp2(x: Scalar) -> Scalar:
+    form, limit = format_of(x), exp_limit(x) / math.log(2)
+    x, rounder = clamp(x, -limit, limit), form.rounder + 2 * form.bias
+    shifted = x + rounder
+    r = (x - (shifted - rounder)) * math.log(2)
+    return scale(polynomial(r, (1.0, 1.0, *EXP[x.dtype])), shifted.bitcast(form.unsigned))
+
+
+def _half_exp(a: Scalar) -> Scalar:
+    """exp(a) / 2 for a >= 0, which is finite a little longer than exp(a)."""
+    r, twice_biased = _reduce(clamp(a, high=exp_limit(a)), 2 * format_of(a).bias - 1)
+    return scale(polynomial(r, (1.0, 1.0, *EXP[a.dtype])), twice_biased)
+
+
+def cosh(x: Scalar) -> Scalar:
+    half = _half_exp(abs(x))
+    return half + 0.25 / half
+
+
+def sinh(x: Scalar) -> Scalar:
+    a, z = abs(x), x * x
+    series = [1 / math.factorial(k) for k in range(3, int(by_width(x, 11, 19)), 2)]
+    half = _half_exp(a)
+    return copysign(select(a < 1.0, fma(a * z, polynomial(z, series), a), half - 0.25 / half), x)

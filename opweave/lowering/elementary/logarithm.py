@@ -1,12 +1,12 @@
-"""log, log1p and atanh, from x = m 2^n with sqrt(1/2) <= m < sqrt(2)."""
+"""Logarithms and inverse hyperbolic functions, from x = m 2^n with sqrt(1/2) <= m < sqrt(2)."""
 
 from __future__ import annotations
 
 import math
 
-from opweave.dialect.scalar import Scalar, fma, select
+from opweave.dialect.scalar import Scalar, apply, fma, select
 from opweave.dtypes import DType
-from opweave.lowering.elementary.coefficients import LN2, LOG, THIRD, WIDE_LOG
+from opweave.lowering.elementary.coefficients import LN2, LOG, LOG10_E, THIRD, WIDE_LOG
 from opweave.lowering.elementary.floats import (
     copysign,
     exact_product,
@@ -18,18 +18,22 @@ from opweave.lowering.elementary.floats import (
 )
 
 _LOWEST = math.sqrt(0.5)
+_HUGE = 2.0**60  # Beside this 1 is lost, and its square is still finite.
+
+
+def _log_near_one(f: Scalar) -> Scalar:
+    """log(1 + f)."""
+    if f.dtype is DType.float32:
+        return fma(f * f, polynomial(f, LOG[f.dtype]), f)
+    # A division saves a dozen terms: log(1 + f) = 2 atanh(s), and 2 s = f - s f.
+    s = f / (f + 2.0)
+    z = s * s
+    return fma(s, fma(z, polynomial(z, LOG[f.dtype]), -f), f)
 
 
 def _log_reduced(f: Scalar, n: Scalar) -> Scalar:
     """log((1 + f) 2^n)."""
-    if f.dtype is DType.float32:
-        near = fma(f * f, polynomial(f, LOG[f.dtype]), f)
-    else:
-        # A division saves a dozen terms: log(1 + f) = 2 atanh(s), and 2 s = f - s f.
-        s = f / (f + 2.0)
-        z = s * s
-        near = fma(s, fma(z, polynomial(z, LOG[f.dtype]), -f), f)
-    return fma(small_to_float(n, f.dtype), LN2[f.dtype][0], near)
+    return fma(small_to_float(n, f.dtype), LN2[f.dtype][0], _log_near_one(f))
 
 
 def _with_special_values(x: Scalar, ordinary: Scalar) -> Scalar:
@@ -41,6 +45,18 @@ def _with_special_values(x: Scalar, ordinary: Scalar) -> Scalar:
 def log(x: Scalar) -> Scalar:
     m, n = split(x, _LOWEST)
     return _with_special_values(x, _log_reduced(m - 1.0, n))
+
+
+def log2(x: Scalar) -> Scalar:
+    m, n = split(x, _LOWEST)
+    ordinary = fma(_log_near_one(m - 1.0), 1 / math.log(2), small_to_float(n, x.dtype))
+    return _with_special_values(x, ordinary)
+
+
+def log10(x: Scalar) -> Scalar:
+    # The extra bits make each power of ten come out whole.
+    (high, low), (factor, factor_error) = wide_log(x), LOG10_E[x.dtype]
+    return _with_special_values(x, fma(high, factor, fma(high, factor_error, low * factor)))
 
 
 def log1p(x: Scalar) -> Scalar:
@@ -56,6 +72,23 @@ def log1p(x: Scalar) -> Scalar:
 def atanh(x: Scalar) -> Scalar:
     a = abs(x)
     return copysign(log1p((a + a) / (1.0 - a)) * 0.5, x)
+
+
+def _log_of_sum(a: Scalar, excess: Scalar) -> Scalar:
+    """log(1 + excess), which for a huge a is log(2 a)."""
+    huge = a > _HUGE
+    return log1p(select(huge, a, excess)) + select(huge, a.like(math.log(2)), 0.0)
+
+
+def asinh(x: Scalar) -> Scalar:
+    a = abs(x)
+    excess = fma(a, a / (apply("math.sqrt", fma(a, a, 1.0)) + 1.0), a)
+    return copysign(_log_of_sum(a, excess), x)
+
+
+def acosh(x: Scalar) -> Scalar:
+    t = x - 1.0
+    return select(t < 0.0, math.nan, _log_of_sum(x, t + apply("math.sqrt", fma(t, t, t + t))))
 
 
 def wide_log(x: Scalar) -> tuple[Scalar, Scalar]:

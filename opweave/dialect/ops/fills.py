@@ -1,0 +1,63 @@
+"""PyTorch's ways to make a tensor that holds one number, a range or random numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opweave.dialect import graph, ops, promotion
+from opweave.dialect.definition import wrapper
+from opweave.dialect.value import Value
+from opweave.dims import DimLike
+from opweave.dtypes import DType, as_dtype
+
+__all__ = ["arange", "empty_like", "full_like", "ones", "ones_like", "zeros"]
+
+
+@wrapper
+def zeros(shape: Sequence[DimLike], dtype: DType = DType.float32) -> Value:
+    """A tensor of zeros."""
+    return ops.full(shape, 0, dtype)
+
+
+@wrapper
+def ones(shape: Sequence[DimLike], dtype: DType = DType.float32) -> Value:
+    """A tensor of ones."""
+    return ops.full(shape, 1, dtype)
+
+
+@wrapper
+def full_like(x: Any, value: Any, dtype: DType | None = None) -> Value:
+    """`value` in every element, with the shape, the device and by default the dtype of `x`."""
+    x = promotion.as_value(x)
+    with graph.changed(device=x.device):
+        return ops.full(x.shape, value, x.dtype if dtype is None else as_dtype(dtype))
+
+
+@wrapper
+def ones_like(x: Any, dtype: DType | None = None) -> Value:
+    """`full_like` with ones."""
+    return full_like(x, 1, dtype)
+
+
+@wrapper
+def empty_like(x: Any, dtype: DType | None = None) -> Value:
+    """`zeros_like`: no result shows memory that was never written."""
+    return full_like(x, 0, dtype)
+
+
+@wrapper
+def arange(
+    start: Any,
+    end: Any = None,
+    step: Any = 1,
+    out_dim: DimLike | None = None,
+    *,
+    dtype: DType | None = None,
+) -> Value:
+    """`range`, from 0 if only one bound is given. It is f32 if a bound is a float, and else i64."""
+    bounds: tuple[Any, Any, Any] = (0, start, step) if end is None else (start, end, step)
+    if dtype is None:
+        floats = any(
+            not isinstance(x, str) and promotion.as_value(x).dtype.is_float() for x in bounds
+        )
+        dtype = DType.float32 if floats else DType.int64
+    return ops.range(*bounds, out_dim, dtype=dtype)

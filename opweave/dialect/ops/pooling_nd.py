@@ -1,0 +1,254 @@
+"""PyTorch's pools, over any number of spatial axes between the batch and the channels."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from opweave import dims
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite, wrapper
+from opweave.dialect.graph import Op
+from opweave.dialect.ops.convolutions import PerAxis, per_axis
+from opweave.dialect.parameters import Axes
+from opweave.dialect.types import Shape
+from opweave.dialect.value import Value
+from opweave.dims import Dim, Size
+from opweave.dtypes import FLOATS, extremes
+from opweave.errors import ArgumentError, ShapeError
+
+__all__ = [
+    "adaptive_avg_pool", "adaptive_avg_pool2d", "adaptive_max_pool", "adaptive_max_pool2d",
+    "along_axis", "avg_pool", "max_pool", "max_pool_with_indices",
+]  # fmt: skip
+
+NOWHERE = 2**62  # The place of a window's element that lies outside the image.
+
+
+def spatial_sizes(sizes: Any, rank: int) -> Shape:
+    """A size for each spatial axis. One alone stands for all."""
+    if rank < 3:
+        raise ShapeError(f"the input must be [batch, *spatial, channels], but has rank {rank}")
+    found = Shape([sizes] * (rank - 2) if isinstance(sizes, int | str | Dim) else sizes)
+    if len(found) != rank - 2:
+        raise ShapeError(f"the input has {rank - 2} spatial axes, but {found} has {len(found)}")
+    return found
+
+
+SpatialSizes = Annotated[Shape, spatial_sizes]
+
+
+def along_axis(vector: Value, axis: int, rank: int) -> Value:
+    """`vector` shaped to broadcast along `axis` of a tensor of `rank`."""
+    return ops.reshape(vector, [*vector.shape, *[1] * (rank - 1 - axis)])
+
+
+def _places(x: Value) -> Value:
+    """The row-major position of each pixel in its image, as `[1, *spatial, 1]`."""
+    spatial = x.shape[1:-1]
+    return ops.reshape(ops.iota([dims.product(spatial)], 0), [1, *spatial, 1])
+
+
+def _winner(patches: Value, places: Value, largest: Value, axis: Sequence[int]) -> Value:
+    wins = (patches == largest) | (patches != patches)
+    return ops.reduce_min(ops.where(wins, places, NOWHERE), axis)  # type: ignore[no-any-return]
+
+
+@composite()
+def first_max(patches: Value, places: Value, axis: Axes) -> Value:
+    """`reduce_max`, whose derivative goes wholly to the tied element with the lowest place."""
+    return ops.reduce_max(patches, axis)  # type: ignore[no-any-return]
+
+
+def _at_winner(op: Op, d: Value) -> Value:
+    patches, places = op.operands
+    return ops.where(places == _winner(patches, places, op.result, op.axis), d, 0)
+
+
+first_max.jvp(lambda op, tangent, _: ops.sum(_at_winner(op, tangent), op.axis))
+first_max.vjp(lambda op, g: [_at_winner(op, g), None])
+first_max.batch(lambda op, *operands: first_max(*operands, [axis + 1 for axis in op.axis]))
+
+
+def _largest(x: Value, patches_of: Callable[[Value, float], Value]) -> tuple[Value, Value]:
+    """Each window's maximum and its place. `patches_of(x, fill)` puts the window's axes last."""
+    patches, places = patches_of(x, extremes(x.dtype)[0]), patches_of(_places(x), NOWHERE)
+    window, shape = range(x.rank, patches.rank), patches.shape[: x.rank]
+    largest = first_max(patches, places, window)
+    winner = _winner(patches, places, largest, window)
+    return ops.reshape(largest, shape), ops.reshape(winner, shape)
+
+
+class _Windows:
+    """The windows of a pool. With `ceil_mode`, the last may overhang but starts in the image."""
+
+    def __init__(
+        self,
+        kernel: Shape,
+        stride: PerAxis | None,
+        dilation: PerAxis,
+        padding: PerAxis,
+        ceil_mode: bool,
+    ) -> None:
+        count, self.kernel = len(kernel), kernel
+        if stride is None and kernel.static_dims != list(kernel):
+            raise ArgumentError(f"the symbolic kernel_size {kernel} needs a stride")
+        for size in kernel:
+            ops.require(size - 1, f"kernel_size must be at least 1, not {kernel}")
+        self.strides = per_axis(kernel.static_dims if stride is None else stride, count, "stride")
+        self.dilations = per_axis(dilation, count, "dilation")
+        self.padding, self.sides = per_axis(padding, count, "padding", least=0), list[Size]()
+        for size, step, gap, side in zip(
+            kernel, self.strides, self.dilations, self.padding, strict=True
+        ):
+            ops.require(size - 2 * side, f"the padding {padding} exceeds half the kernel {kernel}")
+            self.sides += [
+                side,
+                dims.minimum(side + step - 1, gap * (size - 1)) if ceil_mode else side,
+            ]
+
+    def __call__(self, x: Value, fill: float) -> Value:
+        padded = ops.pad(x, [0, 0, *self.sides, 0, 0], value=fill)
+        return ops.windows(padded, range(1, x.rank - 1), self.kernel, self.strides, self.dilations)  # type: ignore[no-any-return]
+
+
+@composite()
+def max_pool_with_indices(
+    input: Value,
+    kernel_size: SpatialSizes,
+    stride: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+) -> tuple[Value, Value]:
+    """`max_pool`, and the i64 row-major position of each maximum within its image.
+
+    The first of several equal elements wins.
+    """
+    return _largest(input, _Windows(kernel_size, stride, dilation, padding, ceil_mode))
+
+
+@composite()
+def max_pool(
+    input: Value,
+    kernel_size: SpatialSizes,
+    stride: PerAxis | None = None,
+    dilation: PerAxis = 1,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+) -> Value:
+    """PyTorch's `max_pool1d`, `2d` and `3d`, of `[batch, *spatial, channels]`. NaN wins.
+
+    Unlike in `max_pool2d`, `stride` defaults to the kernel size, no window starts in the padding
+    at the end, and the first of several equal elements gets the whole derivative.
+    """
+    return _largest(input, _Windows(kernel_size, stride, dilation, padding, ceil_mode))[0]
+
+
+@composite()
+def avg_pool(
+    input: Value,
+    kernel_size: SpatialSizes,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    """PyTorch's `avg_pool1d`, `2d` and `3d`, with the windows of `max_pool`.
+
+    Each sum is divided by `divisor_override`, or else by the number of its elements that lie in
+    the image or, with `count_include_pad`, in the padding.
+    """
+    promotion.check_dtype(input, FLOATS, "the input")
+    if divisor_override == 0:
+        raise ArgumentError("divisor_override cannot be 0")
+    windows = _Windows(kernel_size, stride, 1, padding, ceil_mode)
+    patches = windows(ops.widen(input), 0)
+    total = ops.reshape(
+        ops.sum(patches, range(input.rank, patches.rank)), patches.shape[: input.rank]
+    )
+    counts = []
+    for axis, (size, step, side) in enumerate(
+        zip(kernel_size, windows.strides, windows.padding, strict=True), 1
+    ):
+        if not ceil_mode and (count_include_pad or not side):
+            counts.append(ops.size(size))
+            continue
+        start, margin = ops.iota([total.shape[axis]], 0) * step - side, side * count_include_pad
+        stop = ops.minimum(start + size, input.shape[axis] + margin)
+        counts.append(along_axis(stop - ops.maximum(start, -margin), axis, input.rank))
+    divisor = divisor_override or math.prod(counts[1:], start=counts[0])
+    return ops.convert(total / ops.cast(divisor, total.dtype), input.dtype)
+
+
+def _bins(x: Value, axis: int, count: Size, fill: float) -> tuple[Value, Value]:
+    """`axis` cut into `count` bins, with their elements on a new last axis; and each bin's size.
+
+    Bin `i` reaches from `floor(i * size / count)` to `ceil((i + 1) * size / count)`.
+    """
+    size = x.shape[axis]
+    ops.require(count, f"an output size cannot be negative, but one is {count}")
+    ops.require(size - 1, f"axis {axis} of {x.type} is empty, so it has nothing to pool")
+    if count != 0 and size % count == 0:
+        split = ops.reshape(x, x.shape.replace(axis, count, size // count))
+        return ops.move_axis(split, axis + 1, -1), ops.size(size // count)
+    bins = ops.iota([count, 1], 0)
+    start, stop = bins * size // count, ((bins + 1) * size + count - 1) // count
+    positions = start + ops.iota([1, dims.ceil_divide(size, count) + 1], 1)
+    picked = ops.gather(x, ops.minimum(positions, size - 1), axis)
+    inside = along_axis(positions < stop, axis, x.rank)
+    sizes = along_axis(ops.flatten(stop - start), axis, x.rank)
+    return ops.move_axis(ops.where(inside, picked, fill), axis + 1, -1), sizes
+
+
+@composite()
+def adaptive_avg_pool(input: Value, output_size: SpatialSizes) -> Value:
+    """The means of `[batch, *spatial, channels]` over a grid of `output_size` bins.
+
+    Bin `i` of `n` reaches from `floor(i * size / n)` to `ceil((i + 1) * size / n)`.
+    """
+    promotion.check_dtype(input, FLOATS, "the input")
+    x = ops.widen(input)
+    for axis, count in enumerate(output_size, 1):
+        binned, sizes = _bins(x, axis, count, 0)
+        x = ops.squeeze(ops.sum(binned), -1) / ops.cast(sizes, x.dtype)
+    return ops.convert(x, input.dtype)
+
+
+@composite(name="adaptive_max_pool")
+def _adaptive_max_pool(input: Value, output_size: SpatialSizes) -> tuple[Value, Value]:
+    """The maximum of each bin, and its place."""
+
+    def binned(x: Value, fill: float) -> Value:
+        for axis, count in enumerate(output_size, 1):
+            x, _ = _bins(x, axis, count, fill)
+        return x
+
+    return _largest(input, binned)
+
+
+@wrapper
+def adaptive_max_pool(input: Any, output_size: Any, return_indices: bool = False) -> Any:
+    """The maximum of each bin of `adaptive_avg_pool`.
+
+    With `return_indices`, also its position as in `max_pool_with_indices`.
+    """
+    found = _adaptive_max_pool(input, output_size)
+    return found if return_indices else found[0]
+
+
+def _image(input: Any) -> Value:
+    promotion.check_rank(x := promotion.as_value(input), 4, "the input")
+    return x
+
+
+@wrapper
+def adaptive_avg_pool2d(input: Any, output_size: Any) -> Value:
+    """`adaptive_avg_pool` of NHWC images."""
+    return adaptive_avg_pool(_image(input), output_size)
+
+
+@wrapper
+def adaptive_max_pool2d(input: Any, output_size: Any, return_indices: bool = False) -> Any:
+    """`adaptive_max_pool` of NHWC images."""
+    return adaptive_max_pool(_image(input), output_size, return_indices)
