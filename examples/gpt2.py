@@ -2,6 +2,7 @@
 
 python examples/gpt2.py --prompt "The meaning of life is" --tokens 50
 python examples/gpt2.py --check    # Compares with transformers, so needs it and PyTorch.
+python examples/gpt2.py --save gpt2.opweave    # For gpt2_saved.py.
 """
 
 import argparse
@@ -229,16 +230,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="compare with transformers, on --prompt or on prompts of 1, 7 and 300 tokens",
     )
+    parser.add_argument("--save", metavar="FILE", help="write FILE and FILE.tokenizer.json")
     args = parser.parse_args(argv)
-    if args.prompt is None and not args.check:
-        parser.error("give --prompt or --check")
+    if args.prompt is None and not args.check and not args.save:
+        parser.error("give --prompt, --check or --save")
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
     try:
         model = GPT2.load(args.model)
         tokenizer = load_tokenizer(args.model)
+        if args.save:  # The graph for any length also serves for a single token.
+            model.prefill.compile(np.zeros(1, np.int64), 0, model.cache).save(args.save)
+            Path(f"{args.save}.tokenizer.json").write_bytes(tokenizer.to_str().encode())
         if not args.check:
-            stream(model, tokenizer, args.prompt, args.tokens, started)
+            if args.prompt is not None:
+                stream(model, tokenizer, args.prompt, args.tokens, started)
             return 0
         if args.prompt is None:
             sample = tokenizer.encode(CHECKED_TEXT * 10).ids
@@ -246,7 +252,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             prompts = [tokenizer.encode(args.prompt).ids]
         return 0 if check(model, args.model, prompts, args.tokens) else 1
-    except UsageError as error:
+    except (UsageError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
 

@@ -1,6 +1,9 @@
 """examples/gpt2.py on a tiny random model, against transformers."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import gpt2
 import numpy as np
@@ -124,3 +127,15 @@ def test_a_damaged_or_missing_file(folder, tmp_path, capsys, name):
     path.unlink()
     assert gpt2.main(argv) == 1
     assert f"has no {name}" in capsys.readouterr().err
+
+
+def test_a_saved_model_gives_the_same_text_without_mlir(folder, tmp_path, capsys):
+    path, prompt = str(tmp_path / "tiny.opweave"), ["--prompt", "héllo", "--tokens", "12"]
+    assert gpt2.main(["--model", folder, "--save", path, *prompt]) == 0
+    (tmp_path / "torch_mlir.py").write_text("raise ImportError")
+    search = os.pathsep.join([str(tmp_path), *sys.path])
+    command = [sys.executable, gpt2.__file__.replace("gpt2.py", "gpt2_saved.py"), path, *prompt]
+    text = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": search}).decode()
+    # The two differ in how many broken characters they hold back at the end.
+    ending = "\N{REPLACEMENT CHARACTER}\n"
+    assert text.rstrip(ending) == capsys.readouterr().out.rstrip(ending) != "héllo"

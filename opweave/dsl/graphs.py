@@ -293,11 +293,16 @@ def from_mlir(text: str, weights: Mapping[str, Any] | None = None) -> GraphFunct
     """
     if not isinstance(text, str):
         raise ArgumentError(f"from_mlir takes the text of a module, not a {type(text).__name__}")
-    function = shipping.read_traced(text)
+    return from_function(shipping.read_traced(text), weights, "cpu")
+
+
+def from_function(
+    function: Function, weights: Mapping[str, Any] | None, device: str
+) -> GraphFunction:
 
     def run(*args: Value) -> Any:
         results = replay(function, args)
         return results[0] if len(results) == 1 else tuple(results)
 
     run.__name__ = function.name
-    return GraphFunction(run, [x.type for x in function.inputs], "cpu", weights, ())
+    return GraphFunction(run, [x.type for x in function.inputs], device, weights, ())

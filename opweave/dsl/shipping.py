@@ -1,8 +1,12 @@
 """The compiler's part in executables that outlive their process."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from opweave.devices import DeviceRef
 from opweave.dialect import convert, mlir, ops, registration
@@ -10,8 +14,9 @@ from opweave.dialect.graph import Function
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
 from opweave.dsl import compiling
-from opweave.errors import DeviceError, IRError
-from opweave.runtime import plan, targets
+from opweave.errors import ArgumentError, DeviceError, IRError
+from opweave.runtime import nests, plan, targets
+from opweave.runtime.atomic import replacing
 from opweave.runtime.convention import Convention
 from opweave.runtime.executable import Executable
 from opweave.runtime.machine import Machine
@@ -127,3 +132,36 @@ def retarget(contents: Contents, target: str) -> Contents:
     machine, (function, here) = targets.named(target), _on_this_cpu(contents)
     program, support = compiling.compile_function(function, machine), compiling.support(machine)
     return here._replace(native=Native(program, here.native.forms, machine, support))
+
+
+def export(contents: Contents, path: Path, target: str) -> None:
+    """Writes an object file and its header. The file's stem starts each name in them."""
+    from opweave.lowering.cpu import header, standalone
+    from opweave.lowering.planner import read_module
+
+    name, machine = re.sub("[^A-Za-z0-9]", "_", path.stem), targets.named(target)
+    if path.suffix != ".o" or not name[0].isalpha() or name == "opweave":
+        raise ArgumentError(
+            f"cannot export to {path}",
+            "Its name must end in .o and start with a letter, and cannot be opweave.o.",
+        )
+    function, (convention, _, _, native) = _on_this_cpu(contents)
+    with mlir.active():
+        kernels, (main, *_), _ = read_module(compiling.lowered(function, "linalg"))
+    if main.functions:
+        raise ArgumentError(
+            f"{convention.name} calls the host function {main.functions[0].name!r}, "
+            "which needs Python",
+            source=main.functions[0].source,
+        )
+    pieces = standalone.compile_object(
+        name, kernels, main, [*map(np.asarray, native.forms)], machine
+    )
+    outputs = nests.output_names(convention.results)
+    text = header.header(
+        name, main, convention.labels, outputs, f"{machine.cpu} ({machine.triple})"
+    )
+    with replacing(path.with_suffix(".h")) as declarations, replacing(path) as code:
+        declarations.write(text.encode())
+        declarations.flush()  # So that a full disk is noticed before either file is replaced.
+        code.writelines(pieces)

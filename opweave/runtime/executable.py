@@ -1,6 +1,7 @@
 """A compiled graph, ready to call."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,11 @@ class Executable:
         """The name of each kernel that a call launches, in order. Equal kernels have one name."""
         return [launch.kernel for launch in self._plan.launches()]
 
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """The `dtype` and `shape` of each tensor that it takes, nested as the arguments are."""
+        return tuple(self._convention.arguments.unflatten(self._plan.inputs))
+
     def save(self, path: PathLike, target: str | None = None) -> None:
         """Writes the file that `opweave.runtime.load` reads. On failure, an old file stays whole.
 
@@ -75,6 +81,10 @@ class Executable:
         if target is not None:
             contents = compiler("a target needs new code").retarget(contents, target)
         saving.save(path, contents)
+
+    def export(self, path: PathLike, target: str = "host") -> None:
+        """Writes an object file such as `model.o`, which needs no Python, and its `model.h`."""
+        compiler("an object file needs new code").export(self._contents(), Path(path), target)
 
     def __repr__(self) -> str:
         inputs, outputs = (

@@ -1,6 +1,7 @@
 """The nesting of arguments and results, as JSON values."""
 
 import collections
+from collections.abc import Iterable
 from typing import Any
 
 import optree
@@ -88,3 +89,13 @@ def output_names(results: optree.PyTreeSpec) -> list[str]:
     """A name for each result: `output0`, `output1.loss`, or `logits` for a key of a dict."""
     paths = [path or (0,) for path in results.paths()]
     return ["output" * (not isinstance(p[0], str)) + ".".join(map(str, p)) for p in paths]
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """`names`, with its position added to any that is taken."""
+    found: dict[str, None] = {}
+    for number, name in enumerate(names):
+        while name in found:
+            name += f"_{number}"
+        found[name] = None
+    return list(found)

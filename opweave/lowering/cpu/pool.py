@@ -8,14 +8,16 @@ too and waits only for chunks that were claimed, so a sleeping worker cannot hol
 from typing import Any
 
 from opweave.lowering.builder import POINTER, Reg, Word
-from opweave.lowering.cpu.allocator import RESERVE
+from opweave.lowering.cpu.allocator import RESERVE, is_null
 from opweave.lowering.cpu.code import Code
-from opweave.runtime.abi import LINE_WORDS, OUT_OF_MEMORY, POOL_WORDS, Pool, Worker
+from opweave.runtime.abi import LINE_WORDS, MOST_THREADS, OUT_OF_MEMORY, POOL_WORDS, Pool, Worker
 from opweave.runtime.machine import Machine
+from opweave.runtime.threads import SPINS
 
 RUN = "opweave_run"
 PARALLEL_WORK = 6000  # Less than this takes about as long as waking the other threads.
 CHUNKS = 16  # For each thread.
+_SEMAPHORE_BYTES = 128  # Well over any C library's `sem_t`.
 
 
 def _state(code: Code) -> Reg:
@@ -148,6 +150,32 @@ def _publish_and_join(code: Code, machine: Machine, share: Reg, threads: Reg) ->
         budget.set(budget.get() - 1)
         with code.when(budget.get() < 0):  # The thread that we wait for may need this core.
             code.call("sched_yield", returns="i32")
+
+
+def emit_start(module: Any, name: str) -> None:
+    """`int start(int count)`: what `threads.start_workers` does, for a program without Python."""
+    code = Code(module, name, ["i32"], "i32", lift=False)
+    pool, wanted = _state(code), code.minimum(code.args[0].to("i64", "arith.extsi"), MOST_THREADS)
+    zero, null = code.word(0, "i32"), code.word(0, POINTER)
+    with code.when(code.field(pool, Pool.THREADS).eq(0)):
+        code.set_field(pool, Pool.THREADS, 1)
+        code.set_field(pool, Pool.SPINS, SPINS)
+        # A wait that a signal ends early only makes a worker look for work once more.
+        for field, function in ((Pool.ACQUIRE, "sem_wait"), (Pool.RELEASE, "sem_post")):
+            code.set_field(pool, field, code.function_address(function, [POINTER], "i32"))
+        worker = code.function_address("opweave_worker", ["i64"])
+        with code.loop(1, wanted) as thread, code.when(code.field(pool, Pool.THREADS).eq(thread)):
+            lock = code.call("malloc", _SEMAPHORE_BYTES, returns=POINTER)
+            code.store(lock, _of_worker(code, thread, Worker.LOCK))
+            with (
+                code.when(~is_null(lock)),
+                code.when(code.call("sem_init", lock, zero, zero, returns="i32").eq(0)),
+            ):
+                error = code.call(
+                    "pthread_create", code.stack(1), null, worker, thread, returns="i32"
+                )
+                code.set_field(pool, Pool.THREADS, code.select(error.eq(0), thread + 1, thread))
+    code.finish(code.field(pool, Pool.THREADS).to("i32", "arith.trunci"))
 
 
 def emit_pool(module: Any, machine: Machine) -> None:
