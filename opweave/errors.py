@@ -86,3 +86,7 @@ class DerivativeError(OpweaveError, TypeError):
 
 class IRError(OpweaveError, ValueError):
     """MLIR text is malformed or ill-typed. The message holds its location."""
+
+
+class LoadError(OpweaveError, ValueError):
+    """A file is damaged, is of another kind or version, or has no code that can run here."""

@@ -16,10 +16,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl, runtime
 from opweave.dsl import compiling, ops
+from opweave.errors import LoadError
 from opweave.runtime import targets
 from opweave.runtime.gpu.target import TYPICAL
 from opweave.runtime.machine import Machine
-from opweave.runtime.saved import LoadError, container
+from opweave.runtime.saved import container
 from opweave.runtime.saved.native import Native
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -31,7 +32,7 @@ import sys
 sys.modules["torch_mlir"] = None
 import numpy as np
 from opweave import runtime
-from opweave.runtime.saved import LoadError
+from opweave.errors import LoadError
 
 for path in sys.argv[1:]:
     try:

@@ -49,7 +49,7 @@ def _weights(path: str, names: list[str]) -> dict[str, Any]:
     import safetensors
 
     try:
-        with safetensors.safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call]
+        with safetensors.safe_open(path, "numpy") as file:
             return {name: file.get_tensor(name) for name in set(names) & set(file.keys())}
     except (safetensors.SafetensorError, AttributeError, TypeError) as error:
         raise ArgumentError(f"cannot read the weights in {path}: {error}") from None

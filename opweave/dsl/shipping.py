@@ -43,7 +43,8 @@ def assemble(
 
     def contents() -> Contents:
         gpu, host = linked.gpu, Machine.host()
-        support = compiling.support(host) if linked.program.images else b""
+        uses_cpu = linked.program.images or linked.program.plans[0].find(plan.Collective)
+        support = compiling.support(host) if uses_cpu else b""
         native = Native(linked.program, forms, host, support)
         if gpu is not None:
             native = replace(native, target=compiling.target_of(gpu), gpu_model=gpu.model)
@@ -154,6 +155,8 @@ def export(contents: Contents, path: Path, target: str) -> None:
             "which needs Python",
             source=main.functions[0].source,
         )
+    if main.find(plan.Collective):
+        raise ArgumentError(f"{convention.name} has collectives over MPI, which need Python")
     pieces = standalone.compile_object(
         name, kernels, main, [*map(np.asarray, native.forms)], machine
     )

@@ -13,7 +13,10 @@ _RECORDS = {name: kind for name, kind in vars(plan).items() if dataclasses.is_da
 _MAKERS: dict[str, Any] = _RECORDS | {
     "Source": Source,
     "DType": DType,
-    "Dim": lambda *terms: dims.total(map(dims.as_size, terms)),
+    "Dim": lambda *terms: dims.total(map(dims.product, terms)),
+    "Symbol": dims.symbol,
+    "Quotient": dims.quotient,
+    "Clamp": lambda value: dims.maximum(value, 0),
 }
 
 
@@ -26,9 +29,14 @@ def dumps(program: plan.Program) -> bytes:
             return {"bytes": [len(blobs) - len(value), len(blobs)]}
         if isinstance(value, DType):
             return {"DType": [str(value)]}
-        if isinstance(value, dims.Dim):  # A term at a time: a sum can outgrow what `grammar` reads.
-            terms = (dims.Dim.of_terms({atoms: count}) for atoms, count in value.ordered)
-            return {"Dim": [term if isinstance(term, int) else str(term) for term in terms]}
+        if isinstance(value, dims.Dim):  # Not as text: `grammar` limits length, and starts slowly.
+            return {"Dim": [encode((scale, *atoms)) for atoms, scale in value.ordered]}
+        if isinstance(value, dims.Quotient):
+            return {"Quotient": encode((value.dividend, value.divisor))}
+        if isinstance(value, dims.Clamp):
+            return {"Clamp": [encode(value.value)]}
+        if isinstance(value, dims.Atom):
+            return {"Symbol": [value.text]}
         if isinstance(value, Source):
             return {"Source": list(value[:3])}
         if dataclasses.is_dataclass(value):

@@ -29,7 +29,7 @@ def _read(path: str) -> Any:
 
     try:
         # Mapped, so that a header which promises more than the file has allocates nothing.
-        array = np.asarray(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call]
+        array = np.asarray(np.lib.format.open_memmap(path, "r"))
     except (ValueError, OverflowError) as error:
         raise ArgumentError(f"cannot read {path} as a .npy file: {error}") from None
     return array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array  # As np.save has it.

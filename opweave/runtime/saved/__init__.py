@@ -4,9 +4,3 @@ A file has a lasting part, which every later release reads: the signature, the t
 weights. It also has native code, which only the build that wrote it reads. So plans, the ABI and
 the packing of weights can change freely.
 """
-
-from opweave.errors import OpweaveError
-
-
-class LoadError(OpweaveError, ValueError):
-    """A file is damaged, is of another kind or version, or has no code that can run here."""

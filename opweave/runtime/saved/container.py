@@ -13,11 +13,10 @@ import numpy as np
 import xxhash
 
 from opweave.dtypes import DType
-from opweave.errors import ArgumentError
+from opweave.errors import ArgumentError, LoadError
 from opweave.runtime.array import ALIGNMENT, row_major
 from opweave.runtime.atomic import PathLike, replacing
 from opweave.runtime.gpu.resident import Resident
-from opweave.runtime.saved import LoadError
 from opweave.runtime.weights import Data
 
 MAGIC, VERSION = b"\x89OPWEAVE", 1

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opweave.devices import DeviceRef
-from opweave.errors import DeviceError
+from opweave.errors import DeviceError, LoadError
 from opweave.runtime import cache, nests, serialization
 from opweave.runtime.atomic import PathLike
 from opweave.runtime.convention import Convention
@@ -18,7 +18,7 @@ from opweave.runtime.gpu.resident import Resident
 from opweave.runtime.gpu.target import Target
 from opweave.runtime.linking import Linked
 from opweave.runtime.machine import Machine
-from opweave.runtime.saved import LoadError, container
+from opweave.runtime.saved import container
 from opweave.runtime.saved.native import Native
 from opweave.runtime.saved.portable import Portable, Stored, compiler
 from opweave.runtime.saved.saving import Contents

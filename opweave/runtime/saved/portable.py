@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opweave.errors import LoadError
 from opweave.runtime.gpu.resident import Resident
-from opweave.runtime.saved import LoadError
 from opweave.runtime.weights import Data
 
 Move: TypeAlias = tuple[str, Sequence[int]]
