@@ -15,6 +15,7 @@ from opweave.dialect.graph import Function
 from opweave.dialect.ops.kernels import custom_bodies
 from opweave.errors import DeviceError
 from opweave.runtime import cache, serialization
+from opweave.runtime.checking import checks_memory
 from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.target import Target
@@ -73,7 +74,7 @@ def compile_for_gpu(function: Function, target: Target) -> Program:
 def _identity(function: Function) -> str:
     # With locations, because run-time errors name the user's lines.
     text = mlir.to_text(convert.write_module([function]), locations=True)
-    return f"{text}{custom_bodies(function.body)}"
+    return f"{checks_memory()}{text}{custom_bodies(function.body)}"
 
 
 def gpus_of(function: Function) -> set[DeviceRef]:

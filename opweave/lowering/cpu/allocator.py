@@ -21,6 +21,7 @@ MOST_KEPT = 2**30
 KEPT_PAST_A_MISS = 2**28  # With more than this unused when nothing fits, the sizes have moved on.
 _MADV_HUGEPAGE = 14
 
+HEADER_BYTES = 24
 _ORIGIN, _CAPACITY, _NEXT = -1, -2, -3
 _LOCK, _KEPT, _LISTS, _CLASSES = 0, 1, 8, 256
 
@@ -52,6 +53,12 @@ def _size_class(code: Code, size: Reg) -> tuple[Reg, Reg]:
     return code.offset(_heap(code), shift * 4 + quarters + (_LISTS - 5)), quarters << shift
 
 
+def mark_as_mapped(code: Code, block: Reg, origin: Reg, length: Reg) -> None:
+    """Lets a block that lies in a mapping of its own be released like any other."""
+    code.set_field(block, _ORIGIN, origin)
+    code.set_field(block, _CAPACITY, 0 - length)
+
+
 def _emit_release(module: Any) -> None:
     code = Code(module, RELEASE, [POINTER])
     (block,) = code.args
@@ -67,7 +74,9 @@ def _emit_release(module: Any) -> None:
             code.store(block, free_list)
             code.set_field(heap, _KEPT, code.field(heap, _KEPT) + capacity)
             kept.set(1)
-        with code.when(~kept.get()):
+        with code.when(capacity < 0):
+            code.call("munmap", code.field(block, _ORIGIN, POINTER), 0 - capacity, returns="i32")
+        with code.when(~kept.get() & (capacity >= 0)):
             code.call("free", code.field(block, _ORIGIN, POINTER))
     code.finish()
 
@@ -93,7 +102,8 @@ def _allocate(code: Code, machine: Machine, slot: Reg, size: Reg, capacity: Reg)
     origin = code.call("malloc", capacity + alignment + 64, returns=POINTER)
     with code.when(~is_null(origin)):
         address = origin.to("i64", "llvm.ptrtoint")
-        block = code.offset(origin, ((address + alignment + 23) & (0 - alignment)) - address, "i8")
+        start = (address + alignment + (HEADER_BYTES - 1)) & (0 - alignment)
+        block = code.offset(origin, start - address, "i8")
         if "linux" in machine.triple:
             with code.when(size >= HUGE_PAGE):
                 code.call(

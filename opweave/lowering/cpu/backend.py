@@ -10,6 +10,7 @@ from opweave.lowering.cpu.allocator import emit_allocator
 from opweave.lowering.cpu.call import emit_call
 from opweave.lowering.cpu.collective import emit_collective
 from opweave.lowering.cpu.frame import Launching
+from opweave.lowering.cpu.guards import GuardedHost, emit_guards
 from opweave.lowering.cpu.host import emit_host
 from opweave.lowering.cpu.kernels import emit_kernel
 from opweave.lowering.cpu.pool import emit_pool
@@ -18,6 +19,7 @@ from opweave.lowering.planner import read_module
 from opweave.passes.kernel import Kernel
 from opweave.passes.registry import module_like, register_pass
 from opweave.runtime.abi import kernel_symbol
+from opweave.runtime.checking import checks_memory
 from opweave.runtime.machine import Machine
 from opweave.runtime.plan import Plan, Program
 from opweave.runtime.threads import thread_count
@@ -76,8 +78,13 @@ def compile_plans(
                 launchings[name] = emit_kernel(unit, kernel_symbol(name), kernels[name], machine)
             images.append(compilers.submit(machine.compile, _llvm_ir(unit)))
         unit = ir.Module.create()
+        if is_guarded := checks_memory():
+            emit_guards(unit)
         for plan in plans:
-            emit_host(unit, plan, launchings, timed and plan is plans[0])
+            if is_guarded:
+                GuardedHost(unit, plan, launchings, kernels, timed and plan is plans[0]).emit()
+            else:
+                emit_host(unit, plan, launchings, timed and plan is plans[0])
         host = machine.compile(_llvm_ir(unit), effort=0)
     return Program(tuple(plans), (host, *(image.result() for image in images)))
 

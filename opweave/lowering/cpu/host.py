@@ -27,7 +27,7 @@ from opweave.runtime.abi import (
 MOST_BYTES = 2**47
 
 
-class _Host:
+class Host:
     """After a step that can fail, the rest run only while `status` is 0."""
 
     def __init__(
@@ -91,6 +91,9 @@ class _Host:
             )
         return code.load(self.slot(memory), POINTER)
 
+    def reserve(self, slot: Reg, size: Word) -> Reg:
+        return self.code.call(RESERVE, slot, size, returns="i1")
+
     def fail_unless(self, holds: Reg, status: Word) -> bool:
         self.status.set(self.code.select(holds, 0, status))
         return True
@@ -117,19 +120,22 @@ class _Host:
             limit = code.word(MOST_BYTES).to("f64", "arith.sitofp")
             size = code.select(code.compare("arith.cmpf", "olt", count, limit), size, 2**60)
         slot = self.slot(self.plan.memories[step.memory])
-        return self.fail_unless(
-            code.call(RESERVE, slot, code.minimum(size, 2**60), returns="i1"), OUT_OF_MEMORY
-        )
+        return self.fail_unless(self.reserve(slot, code.minimum(size, 2**60)), OUT_OF_MEMORY)
 
     @step.register
     def _(self, step: plan.Launch) -> bool:
-        code, kernel, name = self.code, self.kernels[step.kernel], kernel_symbol(step.kernel)
+        code, kernel = self.code, self.kernels[step.kernel]
         values = [
             *map(self.address, step.memories),
             *(self.size(dims.symbol(n)) for n in kernel.sizes),
         ]
         for word, value in enumerate([0, *values] if step.failures else values, not step.failures):
             code.set_field(self.args, int(word), value)
+        return self.launch(step)
+
+    def launch(self, step: plan.Launch) -> bool:
+        """Runs a kernel on `args`."""
+        code, kernel, name = self.code, self.kernels[step.kernel], kernel_symbol(step.kernel)
         if self.timed:
             code.call(
                 "clock_gettime", code.word(time.CLOCK_MONOTONIC, "i32"), self.times, returns="i32"
@@ -227,9 +233,8 @@ class _Host:
         for slot in result_slots:
             code.store(0, slot)
         if not self.small_arena:
-            self.fail_unless(
-                code.call(RESERVE, self.arena, self.plan.arena_bytes, returns="i1"), OUT_OF_MEMORY
-            )
+            arena_bytes = min(self.plan.arena_bytes, 2**60)
+            self.fail_unless(self.reserve(self.arena, arena_bytes), OUT_OF_MEMORY)
         self.run(self.plan.steps)
         with code.loop(0, self.block_count) as block:
             code.call(RELEASE, code.field(self.blocks, block, POINTER))
@@ -247,4 +252,4 @@ def emit_host(
     module: Any, program: plan.Plan, kernels: Mapping[str, Launching], timed: bool = False
 ) -> None:
     """If `timed`, the callback gets `~number` and two timespecs after each launch."""
-    _Host(module, program, kernels, timed).emit()
+    Host(module, program, kernels, timed).emit()
