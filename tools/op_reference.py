@@ -15,6 +15,7 @@ FAMILIES = {
     "Creation": ["creation", "fills"],
     "Arithmetic": ["arithmetic", "pointwise"],
     "Elementary functions": ["elementary"],
+    "Special functions": ["special"],
     "Activations": ["activations"],
     "Comparison and logic": ["logic"],
     "Reductions": ["reductions", "products"],

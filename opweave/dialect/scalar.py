@@ -328,6 +328,14 @@ def fma(a: Scalar, b: Operand, c: Operand) -> Scalar:
     return apply("math.fma", a, b, c)
 
 
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """Horner's rule, for coefficients listed from the lowest power up."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total
+
+
 def dot(total: Scalar, unsigned: Scalar, signed: Scalar, small: bool) -> Scalar:
     """`total` plus the products of the four bytes of two i32s. `small` bytes are below 128."""
     return apply("ow.kernel_dot" + " small" * small, total, unsigned, signed)

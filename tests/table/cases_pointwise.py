@@ -20,8 +20,13 @@ for name, ref, lo, hi in [
     ("atan", torch.atan, -4, 4),
     ("cbrt", lambda x: x.sign() * x.abs() ** (1 / 3), -9, 9),
     ("cosh", torch.cosh, -3, 3),
+    ("digamma", torch.digamma, 0.2, 12),
+    ("erfinv", torch.erfinv, -0.97, 0.97),
     ("exp2", torch.exp2, -5, 5),
     ("frac", torch.frac, -9, 9),
+    ("i0", torch.i0, -13, 13),
+    ("i1", torch.special.i1, -13, 13),
+    ("lgamma", torch.lgamma, -4, 12),
     ("log10", torch.log10, 0.05, 9),
     ("log2", torch.log2, 0.05, 9),
     ("logsigmoid", functional.logsigmoid, -9, 9),
@@ -42,6 +47,7 @@ for name, ref, x in [
 ]:
     case(f"{name}.f32", [x], op(name), ref, grad=False)
 
+case("polygamma.f32", [WIDE], lambda x: ops.polygamma(2, x), lambda x: torch.polygamma(2, x))
 case("celu.f32", [WIDE], op("celu", 1.7), lambda x: functional.celu(x, 1.7), grad=False)
 case("elu.f32", [WIDE], op("elu", 0.6), lambda x: functional.elu(x, 0.6))
 case("hardswish.kinks", [WHOLE], op("hardswish"), functional.hardswish)
@@ -90,6 +96,7 @@ case(
 
 ROWS = normal("n", 3)
 case("zeros.f32", [], lambda: ops.zeros([2, 3]), lambda: torch.zeros(2, 3))
+case("empty.f32", [], lambda: ops.empty([2, 3]), lambda: torch.zeros(2, 3))
 case("ones.bool", [], lambda: ops.ones([3], dsl.DType.bool), lambda: torch.ones(3, dtype=bool))
 case("ones_like.symbolic", [ROWS], op("ones_like"), torch.ones_like, grad=False)
 case("empty_like.symbolic", [ROWS], op("empty_like"), torch.zeros_like, grad=False)

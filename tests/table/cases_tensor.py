@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from table.harness import Table, f32, ints, normal, op
+from table.harness import Table, distinct, f32, ints, normal, op
 
 case = Table()
 X, TIES = normal("n", "k"), ints(-2, 3, 4, 7, dtype=f32)
@@ -33,6 +33,7 @@ case(
     lambda x: x.expand(2, -1, 3),
     grad=False,
 )
+case("repeat.new_axis", [X], op("repeat", [2, 1, 3]), lambda x: x.repeat(2, 1, 3))
 case("slice.stepped", [X], op("slice", 1, 1, 9, 2), lambda x: x[:, 1:9:2], grad=False)
 for name, mode in [
     ("reflection", "reflect"),
@@ -53,6 +54,12 @@ case(
     op("index_fill", axis=1),
     lambda x, value, indices: x.index_fill(1, indices, value),
     grad=False,
+)
+case(
+    "index_copy.cache",
+    [normal(2, 9, "k"), normal(2, 3, "k"), distinct(9, 3)],
+    op("index_copy", axis=1),
+    lambda x, source, indices: x.index_copy(1, indices, source),
 )
 case(
     "scatter_reduce.amax_ties",

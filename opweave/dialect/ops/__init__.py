@@ -44,6 +44,7 @@ from opweave.dialect.ops.scanning import *
 from opweave.dialect.ops.scatters import *
 from opweave.dialect.ops.slicing import *
 from opweave.dialect.ops.sorting import *
+from opweave.dialect.ops.special import *
 from opweave.dialect.ops.spectral import *
 from opweave.dialect.ops.synonyms import *
 from opweave.dialect.ops.transformer import *

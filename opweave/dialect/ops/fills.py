@@ -9,7 +9,7 @@ from opweave.dialect.value import Value
 from opweave.dims import DimLike
 from opweave.dtypes import DType, as_dtype
 
-__all__ = ["arange", "empty_like", "full_like", "ones", "ones_like", "zeros"]
+__all__ = ["arange", "empty", "empty_like", "full_like", "ones", "ones_like", "zeros"]
 
 
 @wrapper
@@ -22,6 +22,12 @@ def zeros(shape: Sequence[DimLike], dtype: DType = DType.float32) -> Value:
 def ones(shape: Sequence[DimLike], dtype: DType = DType.float32) -> Value:
     """A tensor of ones."""
     return ops.full(shape, 1, dtype)
+
+
+@wrapper
+def empty(shape: Sequence[DimLike], dtype: DType = DType.float32) -> Value:
+    """`zeros`: no result shows memory that was never written."""
+    return zeros(shape, dtype)
 
 
 @wrapper

@@ -17,7 +17,8 @@ from opweave.dtypes import INTEGERS, DType
 from opweave.errors import ArgumentError, ShapeError
 
 __all__ = [
-    "as_interleaved_complex", "band_part", "expand", "repeat_interleave", "tile", "tril", "triu",
+    "as_interleaved_complex", "band_part", "expand", "repeat", "repeat_interleave", "tile", "tril",
+    "triu",
 ]  # fmt: skip
 
 
@@ -93,6 +94,13 @@ def tile(x: Value, repeats: Shape) -> Value:
         ops.require(count, f"a count cannot be negative, as in {repeats}")
         x = _repeated(x, axis, count, whole=True)
     return x
+
+
+@wrapper
+def repeat(x: Any, repeats: Sequence[DimLike]) -> Value:
+    """`tile`, where counts beyond the rank of `x` make new axes at the front."""
+    x, counts = promotion.as_value(x), Shape(repeats)
+    return tile(ops.reshape(x, [*[1] * (len(counts) - x.rank), *x.shape]), counts)
 
 
 def _repeated(x: Value, axis: int, count: dims.Size, whole: bool) -> Value:

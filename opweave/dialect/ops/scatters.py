@@ -13,8 +13,8 @@ from opweave.dtypes import BOOLS, NUMBERS, DType, extremes
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = [
-    "gather_nd", "index_fill", "masked_scatter", "nonzero", "scatter", "scatter_add", "scatter_nd",
-    "scatter_reduce", "take_along_axis",
+    "gather_nd", "index_copy", "index_fill", "masked_scatter", "nonzero", "scatter", "scatter_add",
+    "scatter_nd", "scatter_reduce", "take_along_axis",
 ]  # fmt: skip
 
 
@@ -241,6 +241,20 @@ def index_fill(input: Value, value: Value, indices: Value, axis: Axis = 0) -> Va
     _check_same_dtype(input, value)
     chosen = scatter(ops.full([input.shape[axis]], False), True, ops.flatten(indices))
     return ops.where(ops.along_axis(chosen, axis, input.rank), value, input)
+
+
+@composite(prepare=_with_updates)
+def index_copy(input: Value, source: Value, indices: Value, axis: Axis = 0) -> Value:
+    """`input` with slice `i` of `source` at `indices[i]` along `axis`. Indices are as in `scatter`.
+
+    Stored back in the buffer that `input` was loaded from, it writes only those slices.
+    """
+    promotion.check_rank(indices, 1, "the indices")
+    shape = input.shape.replace(axis, indices.shape[0])
+    if source.shape != shape:
+        raise ShapeError(f"the source must have the shape {shape}, but is {source.type}")
+    places = ops.broadcast_to(ops.along_axis(indices, axis, input.rank), shape)
+    return scatter(input, source, places, axis)
 
 
 def _number_the_true(mask: Value, out_dim: dims.Size) -> Value:

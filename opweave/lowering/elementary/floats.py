@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opweave.dialect.scalar import Scalar, apply, constant, fma, select
@@ -48,14 +47,6 @@ def format_of(x: Scalar) -> Format:
 
 def by_width(x: Scalar, single: float, double: float) -> float:
     return single if x.dtype is DType.float32 else double
-
-
-def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """Horner's rule, for coefficients listed from the lowest power up."""
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = fma(total, x, coefficient)
-    return total
 
 
 def clamp(x: Scalar, low: float | None = None, high: float | None = None) -> Scalar:

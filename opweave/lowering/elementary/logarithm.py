@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-from opweave.dialect.scalar import Scalar, apply, fma, select
+from opweave.dialect.scalar import Scalar, apply, fma, polynomial, select
 from opweave.dtypes import DType
 from opweave.lowering.elementary.coefficients import LN2, LOG, LOG10_E, THIRD, WIDE_LOG
 from opweave.lowering.elementary.floats import (
     copysign,
     exact_product,
     format_of,
-    polynomial,
     small_to_float,
     split,
     split_normal,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from opweave.dialect.scalar import Scalar, apply, fma, rarely, select
+from opweave.dialect.scalar import Scalar, apply, fma, polynomial, rarely, select
 from opweave.lowering.elementary.coefficients import ASIN, ATAN, COS, HALF_PI, SIN
-from opweave.lowering.elementary.floats import copysign, format_of, polynomial
+from opweave.lowering.elementary.floats import copysign, format_of
 from opweave.lowering.elementary.quadrants import large_exponent, reduce_large, reduce_ordinary
 
 
