@@ -30,6 +30,19 @@ for variant, inputs, kwargs in [
         lambda *xs, kw=kwargs: references.attention(*xs, **kw),
     )
 case(
+    "attention.softcap",
+    [*QKV, normal(19, 21)],
+    op("attention", is_causal=True, scale=0.5, softcap=1.5),
+    lambda q, k, v, mask: (
+        (
+            ((q @ k.mT / 3).tanh() * 1.5 + mask + torch.full((19, 21), -torch.inf).triu(3)).softmax(
+                -1
+            )
+        )
+        @ v
+    ),
+)
+case(
     "attention.from_primitives",
     QKV,
     lambda q, k, v: ops.softmax(q @ ops.transpose(k, -1, -2) * 0.25) @ v,

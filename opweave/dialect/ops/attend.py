@@ -1,8 +1,9 @@
 """Scaled dot-product attention, and its derivative, in memory linear in the sequence length."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opweave.dialect import graph, ops, promotion
@@ -12,7 +13,7 @@ from opweave.dialect.parameters import DimParameter
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.dtypes import BOOLS, FLOATS, DType
-from opweave.errors import ShapeError
+from opweave.errors import ArgumentError, ShapeError
 
 __all__ = ["attention", "attention_op"]
 
@@ -29,6 +30,7 @@ class _Scores:
     mask: Value | None
     scale: float
     diagonal: Size | None
+    softcap: float | None
     by_key: bool = False
 
     def __post_init__(self) -> None:
@@ -56,8 +58,21 @@ class _Scores:
             x = ops.where(query + self.diagonal >= key, x, fill)
         return x
 
+    @functools.cached_property
+    def squashed(self) -> Value:
+        """The scores as shares of their cap."""
+        assert self.softcap
+        return ops.tanh(self.pairs(self.q, self.k, "d") * (self.scale / self.softcap))
+
+    def before_cap(self, slopes: Value) -> Value:
+        """The cotangent of the scores, from that of the capped ones."""
+        return slopes * ((1 - self.squashed) * (1 + self.squashed)) if self.softcap else slopes
+
     def logits(self) -> Value:
-        scores = self.pairs(self.q, self.k, "d") * self.scale
+        if self.softcap:
+            scores = self.squashed * self.softcap
+        else:
+            scores = self.pairs(self.q, self.k, "d") * self.scale
         if self.mask is not None and self.mask.dtype is not DType.bool:
             scores = scores + ops.convert(self.mask.T if self.by_key else self.mask, scores.dtype)
         return self.hide(scores, -math.inf)
@@ -94,6 +109,7 @@ def attention_op(
     scale: float = 1.0,
     diagonal: DimParameter | None = None,
     zero_empty: bool = True,
+    softcap: float | None = None,
 ) -> Value:
     """`softmax(q @ k.T * scale + mask) @ v`, on operands with equal first axes.
 
@@ -101,9 +117,11 @@ def attention_op(
     zeros if `zero_empty`, and otherwise NaN.
     """
     promotion.check_dtype(q, FLOATS)
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ArgumentError(f"softcap must be positive and finite, or None, not {softcap}")
     if mask is not None:
         promotion.check_dtype(mask, FLOATS | BOOLS, "the mask")
-    scores = _Scores(ops.widen(q), ops.widen(k), v.shape[-1], mask, scale, diagonal)
+    scores = _Scores(ops.widen(q), ops.widen(k), v.shape[-1], mask, scale, diagonal, softcap)
     values = ops.widen(v)
 
     def body() -> list[Value]:
@@ -127,16 +145,17 @@ def attention_backward(
     scale: float = 1.0,
     diagonal: DimParameter | None = None,
     zero_empty: bool = True,
+    softcap: float | None = None,
 ) -> list[Value]:
     """The cotangents of attention's operands. Tiles of queries, then of keys, redo their scores."""
     dtype = q.dtype
     g, out, q, k, v = map(ops.widen, (g, out, q, k, v))
-    by_query = _Scores(q, k, v.shape[-1], mask, scale, diagonal)
-    by_key = _Scores(q, k, v.shape[-1], mask, scale, diagonal, by_key=True)
+    by_query = _Scores(q, k, v.shape[-1], mask, scale, diagonal, softcap)
+    by_key = _Scores(q, k, v.shape[-1], mask, scale, diagonal, softcap, by_key=True)
     along = ops.sum(g * out)
 
     def slopes(scores: _Scores, weights: Value, along: Value) -> Value:
-        return scores.hide(weights * (scores.pairs(g, v, "e") - along), 0)
+        return scores.hide(scores.before_cap(weights) * (scores.pairs(g, v, "e") - along), 0)
 
     def queries() -> list[Value]:
         weights, top, factor = by_query.softmax(zero_empty)
@@ -157,8 +176,10 @@ def attention_backward(
 
     results = [ops.convert(x, dtype) for x in (dq, *by_key.tile(keys))]
     if mask is not None and mask.dtype.is_float():  # A whole matrix, but only if it is asked for.
-        weights = ops.exp_weight(by_query.logits() - top) * factor
-        results.append(ops.convert(slopes(by_query, weights, along), mask.dtype))
+        whole = replace(by_query)  # What the tiles computed is not visible here.
+        weights = ops.exp_weight(whole.logits() - top) * factor
+        masked = whole.hide(weights * (whole.pairs(g, v, "e") - along), 0)
+        results.append(ops.convert(masked, mask.dtype))
     return results
 
 
@@ -179,13 +200,15 @@ def attention(
     attn_mask: Any = None,
     is_causal: bool = False,
     scale: float | None = None,
+    softcap: float | None = None,
 ) -> Value:
     """Scaled dot-product attention over `[..., length, width]` operands. First axes broadcast.
 
     A boolean `attn_mask` is true where a query may see a key, and a float one is added to the
     scores. With `is_causal`, the last query sees every key and each earlier one a key fewer, which
     is what a KV cache needs. A query that sees no key gives zeros. `scale` defaults to
-    `width ** -0.5`.
+    `width ** -0.5`. With a `softcap`, each scaled score `s` becomes `softcap * tanh(s / softcap)`
+    before the mask applies.
     """
     q, k, v = promotion.promote(query, key, value)
     if min(q.rank, k.rank, v.rank) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
@@ -203,4 +226,5 @@ def attention(
         *(promotion.conform(mask, [*batch, queries, keys]) for mask in masks),
         scale=max(int(width), 1) ** -0.5 if scale is None else scale,
         diagonal=keys - queries if is_causal else None,
+        softcap=softcap,
     )

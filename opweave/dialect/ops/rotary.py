@@ -1,0 +1,96 @@
+"""Angles for `rotate_pairs` beyond those of plain `rope`: longer contexts, and several axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import composite
+from opweave.dialect.value import Value
+from opweave.dtypes import FLOATS, NUMBERS, DType
+from opweave.errors import ArgumentError, ShapeError
+
+__all__ = ["rope_frequencies", "sectioned_angles"]
+
+Layout = Literal["consecutive", "interleaved", "restarting"]
+
+
+@composite()
+def rope_frequencies(
+    rotary_dim: int,
+    base: float = 10000.0,
+    factor: float = 1.0,
+    original_context: int | None = None,
+    beta_fast: float = 32.0,
+    beta_slow: float = 1.0,
+    extrapolation: float = 1.0,
+) -> Value:
+    """The f64 angle by which each pair turns per position: `base ** (-2 i / rotary_dim) / factor`.
+
+    With an `original_context` this is YaRN. Pairs that turn more than `beta_fast` times in that
+    context are not divided by `factor`, and a ramp leads to those that turn fewer than `beta_slow`
+    times. `extrapolation` scales the ramp. YaRN also multiplies the turned elements by
+    `1 + 0.1 * log(factor)`, which is left to the caller.
+    """
+    if rotary_dim < 0 or rotary_dim % 2:
+        raise ArgumentError(f"rotary_dim must be even and at least 0, not {rotary_dim}")
+    context = 1 if original_context is None else original_context
+    positive = dict(factor=factor, original_context=context, beta_fast=beta_fast, beta_slow=beta_slow)
+    for name, number in positive.items():
+        if not 0 < number < math.inf:
+            raise ArgumentError(f"{name} must be positive and finite, not {number}")
+    if not 1 < base < math.inf:
+        raise ArgumentError(f"base must be finite and above 1, not {base}")
+    pairs, decay = ops.cast(ops.iota([rotary_dim // 2], 0), DType.float64), 2 * math.log(base)
+    plain: Value = ops.exp(pairs * (-decay / max(rotary_dim, 1)))
+    if original_context is None:
+        return plain / factor
+    fast, slow = (
+        rotary_dim * math.log(context / (turns * math.tau)) / decay
+        for turns in (beta_fast, beta_slow)
+    )
+    low, high = max(math.floor(fast), 0), min(math.ceil(slow), rotary_dim - 1)
+    kept = (1 - ops.clamp((pairs - low) / max(high - low, 0.001), 0, 1)) * extrapolation
+    return plain * ((1 - kept) / factor + kept)
+
+
+def _sources(pair: int, sections: Sequence[int], layout: Layout) -> tuple[int, int]:
+    """Which position and which frequency a pair takes."""
+    slot = pair % sum(sections)
+    if layout == "interleaved":
+        turn, section = divmod(slot, 3)
+        return section if turn < sections[section] else 3 % len(sections), pair
+    section = 0
+    while slot >= sections[section]:
+        slot, section = slot - sections[section], section + 1
+    return section, slot if layout == "restarting" else pair
+
+
+@composite()
+def sectioned_angles(
+    positions: Value, frequencies: Value, sections: Sequence[int], layout: Layout = "consecutive"
+) -> Value:
+    """f64 angles for `rotate_pairs`, where each token has several positions, as in Qwen2-VL.
+
+    The last axis of `positions` has one for each of `sections`, such as time, row and column.
+    Position `s` drives `sections[s]` of the pairs, and the pattern repeats up to the last of
+    `frequencies`. In the layout "restarting", each section starts again from the first frequency.
+    In "interleaved", the first three positions take turns until each has had its share, and the
+    other pairs take the fourth position, or the first if there are only three.
+    """
+    promotion.check_dtype(positions, NUMBERS, "the positions")
+    promotion.check_dtype(frequencies, FLOATS, "the frequencies")
+    if frequencies.rank != 1 or not frequencies.type.is_static:
+        raise ShapeError(f"the frequencies must be a vector of fixed size, not {frequencies.type}")
+    if not any(sections) or min(sections) < 0:
+        raise ArgumentError(f"the sections {sections} must be at least 0, and not all 0")
+    if layout == "interleaved" and len(sections) not in (3, 4):
+        raise ArgumentError(f"the interleaved layout needs 3 or 4 sections, not {len(sections)}")
+    if positions.shape[-1:] != (len(sections),):
+        raise ShapeError(f"the last axis of {positions.type} must match the sections {sections}")
+    sources = [_sources(pair, sections, layout) for pair in range(len(frequencies))]
+    place, rate = (
+        ops.gather(ops.convert(x, DType.float64), ops.constant(picks, DType.int64), -1)
+        for x, picks in [(positions, [s for s, _ in sources]), (frequencies, [f for _, f in sources])]
+    )
+    return place * rate  # type: ignore[no-any-return]
