@@ -21,6 +21,7 @@ TYPES = {
     np.dtype(np.int64): ggml.GGML_TYPE_I64,
 }
 DTYPES = {code: dtype for dtype, code in TYPES.items()}
+NORMAL, NEOX, MROPE, VISION, IMROPE = 0, 2, 8, 24, 40
 MAX, AVG = ggml.GGML_OP_POOL_MAX, ggml.GGML_OP_POOL_AVG
 
 
@@ -167,6 +168,38 @@ def conv_transpose_2d(x, filter):
     return np.concatenate([*map(nhwc, images)])
 
 
+def upscale(x):
+    nearest, bilinear, bicubic = range(3)
+    align_corners, antialias = 1 << 8, 1 << 9
+    return [
+        nhwc(g.interpolate(nchw(x), width, height, 2, 1, mode))
+        for height, width, mode in [
+            (9, 11, nearest),
+            (9, 4, bilinear),
+            (9, 4, bilinear | align_corners),
+            (3, 4, bilinear | antialias),
+            (9, 4, bicubic),
+        ]
+    ]
+
+
+def group_norm(x, weight, bias):
+    normalized = nhwc(g.group_norm(nchw(x[:, None]), 2, 1e-5))
+    return normalized[:, 0] * weight + bias
+
+
+def rope_settings(base=1e4, factor=1, context=0, extrapolation=0.0):
+    """The last arguments of ggml's rope functions."""
+    return context, base, 1 / factor, extrapolation, 1.0, 32.0, 1.0
+
+
+def rope_multi(mode, rotary_dim, *sections):
+    counts = sizes(*sections, kind=ctypes.c_int)
+    return lambda x, positions: g.rope_multi(
+        x, positions.T.ravel(), None, rotary_dim, counts, mode, *rope_settings(100.0)
+    )
+
+
 # By case id: ggml's results for the case's inputs. None stands for one that ggml does not give.
 CALLS = {
     "ggml.acc": lambda a, b: g.acc(a, b, 28, 140, 140, 4 * (7 + 3)),
@@ -192,6 +225,14 @@ CALLS = {
     "exp.f32": unary("EXP"),
     "expm1.f32": unary("EXPM1"),
     "floor.f32": unary("FLOOR"),
+    "ceil.f32": unary("CEIL"),
+    "ggml.elu": unary("ELU"),
+    "ggml.softplus": unary("SOFTPLUS"),
+    "hardswish.kinks": unary("HARDSWISH"),
+    "hardsigmoid.kinks": unary("HARDSIGMOID"),
+    "square.f32": g.sqr,
+    "clamp.kinks": lambda x: g.clamp(x, -2.0, 3.0),
+    "leaky_relu.kink": lambda x: g.leaky_relu(x, 0.2, False),
     "ggml.round": unary("ROUND"),
     "trunc.f32": unary("TRUNC"),
     "ggml.xielu": lambda x: g.xielu(x, inverse_softplus(0.4), inverse_softplus(0.7), 0.5, -0.1),
@@ -217,6 +258,9 @@ CALLS = {
     "concat.negative_axis": lambda *xs: functools.reduce(lambda a, b: g.concat(a, b, 0), xs),
     "tile.every_dim": lambda x: g.repeat(x, np.zeros((6, 57), np.float32)),
     "pad.first_dim_first": lambda x: g.pad_ext(x, 0, 5, 1, 2, 0, 0, 0, 0),
+    "ggml.pad_reflect_1d": lambda x: g.pad_reflect_1d(x, 2, 5),
+    "ggml.roll": lambda x: g.roll(x, 7, -1, 0, 0),
+    "ggml.upscale": upscale,
     "ggml.set": lambda a, b: g.set(a, b, 28, 140, 140, 4 * (7 + 3)),
     "gather.repeated_rows": lambda x, at: g.get_rows(x, at.astype(np.int32)),
     "scatter_nd.rows": lambda x, updates, at: g.set_rows(x, updates, at[:, 0]),
@@ -228,6 +272,7 @@ CALLS = {
     "routed_matmul.top_two": lambda x, experts, ids: g.mul_mat_id(experts.mT, x, ids),
     "layer_norm.rank3": lambda x, gamma, beta: g.add(g.mul(g.norm(x, 1e-5), gamma), beta),
     "rms_norm.rank3": lambda x, weight: g.mul(g.rms_norm(x, 1e-6), weight),
+    "group_norm.affine": group_norm,
     "ggml.l2_norm": lambda x: g.l2_norm(x, 1e-3),
     "softmax.default_axis": g.soft_max,
     "ggml.soft_max": soft_max,
@@ -261,6 +306,18 @@ CALLS = {
         scores, by_column.reshape(2, 2, 3, 3), by_row.reshape(2, 2, 3, 3)
     ),
     "timestep_embedding.odd_width": lambda t: g.timestep_embedding(t, 19, 100),
+    "ggml.rope_normal": lambda x, at: g.rope(x, at, 16, NORMAL),
+    "ggml.rope_neox": lambda x, at: g.rope(x, at, 16, NEOX),
+    "rope_frequencies.scaled_with_factors": lambda x, at, factors: g.rope_ext(
+        x, at, factors, 24, NORMAL, *rope_settings(500.0, 4)
+    ),
+    "rope_frequencies.yarn": lambda x, at: g.rope_ext(
+        x, at, None, 24, NEOX, *rope_settings(1e4, 4, 2048, 0.8)
+    ),
+    "sectioned_angles.consecutive": rope_multi(MROPE, 24, 2, 3, 1, 2),
+    "sectioned_angles.interleaved": rope_multi(IMROPE, 24, 5, 2, 3, 2),
+    "sectioned_angles.restarting": rope_multi(VISION, 12, 6, 6, 6, 6),
+    "ggml.rope_back": lambda x, d, at: g.rope_ext_back(d, at, None, 16, NEOX, *rope_settings()),
     "ggml.cross_entropy_loss": g.cross_entropy_loss,
     "ggml.cross_entropy_loss_back": lambda x, d, labels: g.cross_entropy_loss_back(d, x, labels),
     "ggml.silu_back": lambda x, d: g.silu_back(d, x),

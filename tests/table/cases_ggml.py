@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from opweave import dsl
 from opweave.dsl import ops, optim
-from table.harness import Table, f16, given, i32, inf, ints, mutable, normal, uniform
+from table.harness import Table, f16, given, i32, inf, ints, mutable, normal, op, uniform
 
 case = Table()
 X, WIDE, SQUARE = normal(3, 19), normal(3, 2 * 9, scale=3), normal(2, 5, 9)
@@ -66,7 +66,7 @@ row(
     lambda x: ops.band_part(ops.broadcast_to(x, [2, 5, 5]), 0, 0),
     lambda x: x[:, 0].diag_embed(),
 )
-row("diag_mask_zero", [SQUARE], lambda x: ops.band_part(x, None, 2), lambda x: x.tril(2))
+row("diag_mask_zero", [SQUARE], op("tril", 2), lambda x: x.tril(2))
 row(
     "diag_mask_inf",
     [SQUARE],
@@ -89,22 +89,45 @@ row("out_prod", [normal(7, 19), normal(7, 5)], lambda a, b: b.T @ a)
 row(
     "conv_transpose_1d",
     [normal(1, 9, 3), normal(4, 5, 3)],
-    lambda x, w: ops.conv2d_transpose(x[:, None], w[None], stride=(1, 2))[:, 0],
+    lambda x, w: ops.conv_transpose(x, w, stride=2),
     lambda x, w: functional.conv_transpose1d(x.mT, w.permute(2, 1, 0), stride=2).mT,
 )
 row(
     "pool_1d",
     [normal(2, 19, 3)],
     lambda x: (
-        ops.max_pool2d(x[:, None], (1, 3), (1, 2), padding=(0, 1))[:, 0],
-        ops.avg_pool2d(x[:, None], (1, 3), (1, 2), padding=(0, 1), count_boundary=False)[:, 0],
+        ops.max_pool(x, 3, 2, padding=1),
+        ops.avg_pool(x, 3, 2, padding=1, count_include_pad=False),
     ),
     lambda x: (
         functional.max_pool1d(x.mT, 3, 2, 1).mT,
         functional.avg_pool1d(x.mT, 3, 2, 1, count_include_pad=False).mT,
     ),
 )
+row(
+    "pad_reflect_1d",
+    [X],
+    op("reflection_pad", [0, 0, 2, 5]),
+    lambda x: functional.pad(x, [2, 5], "reflect"),
+)
+row("roll", [X], op("roll", (-1, 7), (0, 1)), lambda x: x.roll((-1, 7), (0, 1)))
 
+RESAMPLINGS = [
+    dict(size=(9, 11), mode="nearest"),
+    dict(size=(9, 4), mode="bilinear"),
+    dict(size=(9, 4), mode="bilinear", align_corners=True),
+    dict(size=(3, 4), mode="bilinear", antialias=True),
+    dict(size=(9, 4), mode="bicubic"),
+]
+row(
+    "upscale",
+    [normal(1, 5, 7, 2)],
+    lambda x: [ops.interpolate(x, **how) for how in RESAMPLINGS],
+    lambda x: [functional.interpolate(x.movedim(3, 1), **how).movedim(1, 3) for how in RESAMPLINGS],
+)
+
+row("elu", [WIDE], ops.elu, functional.elu)
+row("softplus", [normal(19, scale=12)], ops.softplus, functional.softplus)
 row(
     "step",
     [ints(-2, 3, 19, dtype=f16)],
@@ -141,7 +164,7 @@ for name, activation, ref in [
 
 def swiglu_oai(a, b):
     gate = ops.min(a, 3.0)
-    return gate * ops.sigmoid(1.702 * gate) * (ops.max(ops.min(b, 3.0), -3.0) + 1)
+    return gate * ops.sigmoid(1.702 * gate) * (ops.clamp(b, -3, 3) + 1)
 
 
 row(
@@ -149,6 +172,12 @@ row(
     [WIDE, WIDE],
     swiglu_oai,
     lambda a, b: functional.silu(1.702 * a.clamp(max=3)) / 1.702 * (b.clamp(-3, 3) + 1),
+)
+row(
+    "swiglu_clamp",
+    [WIDE, WIDE],
+    lambda a, b: ops.silu(ops.min(a, 3.0)) * ops.clamp(b, -3, 3),
+    lambda a, b: functional.silu(a.clamp(max=3)) * b.clamp(-3, 3),
 )
 
 SLOPES = 0.5 ** torch.tensor([2, 4, 6, 8, 1, 3])[:, None, None]
@@ -232,7 +261,7 @@ backward(
     "rms_norm_back",
     X,
     X,
-    lambda x: ops.rms_norm(x, ops.full([19], 1, x.dtype), 0.1),
+    lambda x: ops.rms_norm(x, ops.ones([19]), 0.1),
     lambda x: functional.rms_norm(x, [19], eps=0.1),
 )
 backward(

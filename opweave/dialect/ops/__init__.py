@@ -32,8 +32,8 @@ from opweave.dialect.ops.patterns import *
 from opweave.dialect.ops.pointwise import *
 from opweave.dialect.ops.pooling import *
 from opweave.dialect.ops.pooling_nd import *
-from opweave.dialect.ops.products import *
 from opweave.dialect.ops.positions import *
+from opweave.dialect.ops.products import *
 from opweave.dialect.ops.quantized import *
 from opweave.dialect.ops.randomness import *
 from opweave.dialect.ops.ranking import *
@@ -43,6 +43,7 @@ from opweave.dialect.ops.reductions import *
 from opweave.dialect.ops.regions import *
 from opweave.dialect.ops.reordering import *
 from opweave.dialect.ops.resampling import *
+from opweave.dialect.ops.rotary import *
 from opweave.dialect.ops.routing import *
 from opweave.dialect.ops.scanning import *
 from opweave.dialect.ops.scatters import *

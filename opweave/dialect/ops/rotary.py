@@ -35,7 +35,9 @@ def rope_frequencies(
     if rotary_dim < 0 or rotary_dim % 2:
         raise ArgumentError(f"rotary_dim must be even and at least 0, not {rotary_dim}")
     context = 1 if original_context is None else original_context
-    positive = dict(factor=factor, original_context=context, beta_fast=beta_fast, beta_slow=beta_slow)
+    positive = dict(
+        factor=factor, original_context=context, beta_fast=beta_fast, beta_slow=beta_slow
+    )
     for name, number in positive.items():
         if not 0 < number < math.inf:
             raise ArgumentError(f"{name} must be positive and finite, not {number}")
@@ -91,6 +93,9 @@ def sectioned_angles(
     sources = [_sources(pair, sections, layout) for pair in range(len(frequencies))]
     place, rate = (
         ops.gather(ops.convert(x, DType.float64), ops.constant(picks, DType.int64), -1)
-        for x, picks in [(positions, [s for s, _ in sources]), (frequencies, [f for _, f in sources])]
+        for x, picks in [
+            (positions, [s for s, _ in sources]),
+            (frequencies, [f for _, f in sources]),
+        ]
     )
     return place * rate  # type: ignore[no-any-return]
