@@ -16,6 +16,7 @@ COMPARED = {key.partition("/")[0] for key in FIXTURES}
 TABULATED = {"gelu.tanh", "gelu.quick", "ggml.geglu", "ggml.geglu_quick"}
 # The user supplies what the custom ops compute, and ggml aborts on its attention's derivative.
 NOT_COMPUTED = {"CUSTOM", "MAP_CUSTOM1", "MAP_CUSTOM2", "MAP_CUSTOM3", "FLASH_ATTN_BACK"}
+NEWER_THAN_THE_FIXTURES = {"SWIGLU_CLAMP"}
 
 
 @pytest.mark.parametrize("name", sorted(COMPARED))
@@ -34,7 +35,7 @@ def test_every_operation_and_variant_is_compared():
     rows, missing = support.read_list("ggml"), set()
     assert len(rows) == 86
     for name, content in rows.items():
-        for entries in content.values() if isinstance(content, dict) else [content]:
+        for variant, entries in (content if isinstance(content, dict) else {name: content}).items():
             if not any(support.cases_of(entry, COMPARED) for entry in entries):
-                missing.add(name.removeprefix("GGML_OP_"))
-    assert missing == NOT_COMPUTED
+                missing.add(variant.removeprefix("GGML_OP_"))
+    assert missing == NOT_COMPUTED | NEWER_THAN_THE_FIXTURES

@@ -29,18 +29,12 @@ for variant, inputs, kwargs in [
         op("attention", **kwargs),
         lambda *xs, kw=kwargs: references.attention(*xs, **kw),
     )
+FUTURE = torch.full((19, 21), -torch.inf).triu(3)
 case(
     "attention.softcap",
     [*QKV, normal(19, 21)],
     op("attention", is_causal=True, scale=0.5, softcap=1.5),
-    lambda q, k, v, mask: (
-        (
-            ((q @ k.mT / 3).tanh() * 1.5 + mask + torch.full((19, 21), -torch.inf).triu(3)).softmax(
-                -1
-            )
-        )
-        @ v
-    ),
+    lambda q, k, v, mask: ((q @ k.mT / 3).tanh() * 1.5 + mask + FUTURE).softmax(-1) @ v,
 )
 case(
     "attention.from_primitives",
