@@ -98,4 +98,4 @@ def sectioned_angles(
             (frequencies, [f for _, f in sources]),
         ]
     )
-    return place * rate  # type: ignore[no-any-return]
+    return place * rate
