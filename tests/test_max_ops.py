@@ -46,7 +46,6 @@ transpose(x,axis_1,axis_2) trunc(x) unsqueeze(x,axis) where(condition,x,y)
 while_loop(initial_values,predicate,body)
 """.split()
 PARAMETERS = {name: rest[:-1].split(",") for name, rest in (s.split("(") for s in SIGNATURES)}
-RUN_BELOW = {"assert_same_device", "custom", "inplace_custom", "print"}
 
 
 def test_all_106_ops_take_maxs_parameters_in_its_order():
@@ -57,8 +56,8 @@ def test_all_106_ops_take_maxs_parameters_in_its_order():
         )
 
 
-def test_the_op_table_compares_the_rest_with_pytorch():
-    assert PARAMETERS.keys() - {case.op_name for case in CASES} == RUN_BELOW
+def test_the_op_table_has_a_case_for_each():
+    assert PARAMETERS.keys() <= {case.op_name for case in CASES}
 
 
 def test_the_ops_that_pytorch_lacks(capsys):

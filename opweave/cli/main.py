@@ -22,6 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except (OpweaveError, OSError, MemoryError) as error:
+        if isinstance(error, OpweaveError):
+            error.source = None  # It would be the line of the console script.
         print(f"opweave: {error}", file=sys.stderr)
         return 1
     return 0
