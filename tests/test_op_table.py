@@ -1,10 +1,15 @@
 """Runs the op table: values, IR, first and second derivatives, and vmap."""
 
+import importlib
+import pkgutil
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from table import CASES, checks
+
+from opweave.dialect import ops
 
 REFERENCE = runpy.run_path(str(Path(__file__).parent.parent / "tools" / "op_reference.py"))
 
@@ -23,6 +28,13 @@ def each(cases):
 def test_every_public_op_has_a_case():
     names = {function.__name__ for function in REFERENCE["public_ops"]().values()}  # No synonyms.
     assert names - {case.op_name for case in CASES} <= TESTED_ELSEWHERE
+
+
+def test_no_family_hides_an_op_of_another():
+    found = pkgutil.iter_modules(ops.__path__, f"{ops.__name__}.")
+    families = [importlib.import_module(module.name) for module in found]
+    counts = Counter(name for family in families for name in getattr(family, "__all__", ()))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_the_op_reference_is_current():

@@ -86,7 +86,6 @@ from opweave.dialect.ops import (
     dropout,
     elu,
     embedding,
-    empty,
     empty_like,
     eq,
     equal,
@@ -205,7 +204,6 @@ from opweave.dialect.ops import (
     relu,
     relu6,
     remainder,
-    repeat,
     repeat_interleave,
     replication_pad,
     reshape,
@@ -279,6 +277,8 @@ from opweave.dialect.ops import (
     zeros,
     zeros_like,
 )
+from opweave.dialect.ops.fills import empty
+from opweave.dialect.ops.patterns import repeat
 from opweave.dialect.types import TensorType
 from opweave.dsl.custom import custom, inplace_custom, max_over, min_over, sum_over
 

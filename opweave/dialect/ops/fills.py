@@ -9,7 +9,8 @@ from opweave.dialect.value import Value
 from opweave.dims import DimLike
 from opweave.dtypes import DType, as_dtype
 
-__all__ = ["arange", "empty", "empty_like", "full_like", "ones", "ones_like", "zeros"]
+# Inside the dialect, `ops.empty` is the primitive, so `dsl.ops` imports this one itself.
+__all__ = ["arange", "empty_like", "full_like", "ones", "ones_like", "zeros"]
 
 
 @wrapper

@@ -16,9 +16,9 @@ from opweave.dims import Dim, DimLike
 from opweave.dtypes import INTEGERS, DType
 from opweave.errors import ArgumentError, ShapeError
 
+# Inside the dialect, `ops.repeat` is a loop, so `dsl.ops` imports this one itself.
 __all__ = [
-    "as_interleaved_complex", "band_part", "expand", "repeat", "repeat_interleave", "tile", "tril",
-    "triu",
+    "as_interleaved_complex", "band_part", "expand", "repeat_interleave", "tile", "tril", "triu",
 ]  # fmt: skip
 
 
