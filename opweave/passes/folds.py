@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from opweave.dialect import graph, ops
 from opweave.dialect.cloning import Cloner, expansion_of
 from opweave.dialect.definition import DEFINITIONS
-from opweave.dialect.graph import Op, producer
+from opweave.dialect.graph import Function, Op, producer
 from opweave.dialect.value import Value
-from opweave.passes.rewriting import Rules
+from opweave.passes.rewriting import Rules, rewrite
 
 folds = Rules()
+
+
+def folded(function: Function) -> Function:
+    with graph.isolated():
+        return Function(function.name, rewrite(function.body, folds), function.weights)
 
 
 @folds.rule(ops.call_op)

@@ -1,0 +1,1 @@
+"""Ways in from other frameworks. Each is a client of the public `dsl`."""

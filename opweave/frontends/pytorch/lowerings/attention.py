@@ -1,0 +1,76 @@
+"""Scaled dot-product attention, in the fused forms that PyTorch picks on each device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from opweave.dsl import Value, ops
+from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
+from opweave.frontends.pytorch.lowerings.shaping import (
+    aligned,
+    fixed,
+    positions,
+    pulled_back,
+    respelled,
+)
+from opweave.frontends.pytorch.reports import UnsupportedError
+
+
+def _shared_heads(q: Value, x: Value) -> Value:
+    """Keys or values with a head for each head of the queries."""
+    repeats = q.shape[1] // x.shape[1] if x.shape[1] != q.shape[1] else 1
+    x = x if repeats == 1 else ops.repeat_interleave(x, repeats, 1)
+    return aligned(x, [*q.shape[:2], *x.shape[2:]])
+
+
+def _attend(q: Value, k: Value, v: Value, mask: Value | None, is_causal: bool, scale: Any) -> Value:
+    k, v = _shared_heads(q, k), _shared_heads(q, v)
+    queries, keys = q.shape[2], k.shape[2]
+    k, v = respelled(k, [*k.shape[:3], q.shape[3]]), respelled(v, [*v.shape[:2], keys, v.shape[3]])
+    mask = None if mask is None else aligned(mask, [*q.shape[:3], keys])
+    if is_causal and queries != keys:  # PyTorch's diagonal starts at the first key.
+        seen = positions(queries, 0, 2) >= positions(keys, 1, 2)
+        mask, is_causal = seen if mask is None else ops.where(seen, mask, -math.inf), False
+    if isinstance(scale, Value):
+        q, scale = q * ops.cast(scale, q.dtype), 1.0
+    return ops.attention(q, k, v, mask, is_causal, scale)
+
+
+def _refuse_dropout(dropout_p: Any) -> None:
+    if fixed(dropout_p):
+        raise UnsupportedError("it has no lowering for dropout")
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
+def _attention(
+    call: Call,
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    attn_mask: Value | None = None,
+    scale: Any = None,
+) -> list[Value | None]:
+    _refuse_dropout(dropout_p)
+    if call.needs(1):
+        raise UnsupportedError("it has no lowering for the logarithm of each row's total")
+    return [_attend(q, k, v, attn_mask, is_causal, scale), None]
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def _attention_backward(
+    call: Call,
+    g: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    out: Value,
+    logsumexp: Value | None,
+    dropout_p: Any,
+    is_causal: bool,
+    attn_mask: Value | None = None,
+    scale: Any = None,
+) -> Sequence[Value]:
+    _refuse_dropout(dropout_p)
+    return pulled_back(lambda *qkv: _attend(*qkv, attn_mask, is_causal, scale), g, q, k, v)

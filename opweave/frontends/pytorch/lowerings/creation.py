@@ -1,0 +1,58 @@
+"""Ops that make a tensor from numbers, and a number from a tensor."""
+
+from typing import Any
+
+from opweave.dsl import DType, Value, ops
+from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
+from opweave.frontends.pytorch.lowerings.shaping import as_dtype, positions
+
+
+@lowers(
+    aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty, aten.empty_like,
+    aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted,
+    aten._efficientzerotensor, prims.empty_strided,
+    takes_complex=True,
+)  # fmt: skip
+def _zeros(call: Call, *args: Any, **options: Any) -> Value:
+    return call.fitted(0)
+
+
+lowers(aten.ones, aten.ones_like, aten.new_ones)(lambda call, *args: call.fitted(1))
+lowers(aten.scalar_tensor)(lambda call, value: call.fitted(value))
+lowers(aten.full, aten.full_like, aten.fill)(lambda call, like, value: call.fitted(value))
+lowers(aten.new_full)(lambda call, like, size, value: call.fitted(value))
+lowers(aten._local_scalar_dense)(lambda call, x: x)
+
+
+def _progression(call: Call, start: Any, step: Any) -> Value:
+    is_whole = not any(
+        isinstance(x, float) or (isinstance(x, Value) and x.dtype.is_float()) for x in (start, step)
+    )
+    dtype = DType.int64 if is_whole or call.dtype is DType.int64 else DType.float64
+    steps = as_dtype(positions(call.shape[0]), dtype) * as_dtype(step, dtype)
+    return as_dtype(start, dtype) + steps
+
+
+@lowers(aten.arange)
+def _arange(call: Call, *bounds: Any, step: Any = 1) -> Value:
+    start, _, step = (0, *bounds, step) if len(bounds) == 1 else (*bounds, step)[:3]
+    return _progression(call, start, step)
+
+
+@lowers(prims.iota)
+def _iota(call: Call, length: Any, start: Any, step: Any, requires_grad: bool) -> Value:
+    return _progression(call, start, step)
+
+
+def _from_diagonal(x: Value) -> Value:
+    return positions(x.shape[-1], 1, 2) - positions(x.shape[-2], 0, 2)
+
+
+@lowers(aten.tril)
+def _tril(call: Call, x: Value, diagonal: Any = 0) -> Value:
+    return ops.where(_from_diagonal(x) <= diagonal, x, as_dtype(0, x.dtype))
+
+
+@lowers(aten.triu)
+def _triu(call: Call, x: Value, diagonal: Any = 0) -> Value:
+    return ops.where(_from_diagonal(x) >= diagonal, x, as_dtype(0, x.dtype))

@@ -1,0 +1,216 @@
+"""Ops on each element, under PyTorch's promotion rules."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opweave.dsl import DType, Value, ops
+from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
+from opweave.frontends.pytorch.lowerings.shaping import aligned, as_dtype, fixed, wide
+from opweave.frontends.pytorch.sizes import SYMBOLIC
+from opweave.frontends.pytorch.tensors import DTYPES
+
+Formula = Callable[..., Value]
+
+
+def operands(call: Call, dtype: DType, *values: Any) -> list[Value]:
+    shape = call.shape
+    return [aligned(as_dtype(x, dtype), shape) for x in values]
+
+
+def promoted(call: Call, *values: Any) -> list[Value]:
+    """The operands in the dtype that the result is computed in."""
+    return operands(call, wide(call.dtype), *values)
+
+
+def _in_result_dtype(formula: Formula, arity: int) -> Formula:
+    """The first `arity` arguments are operands, and the rest are parameters."""
+
+    def lowering(call: Call, *args: Any, **options: Any) -> Value:
+        fixed(*args[arity:], *options.values())
+        return formula(*promoted(call, *args[:arity]), *args[arity:], **options)
+
+    return lowering
+
+
+def _in_common_dtype(formula: Formula) -> Formula:
+    def lowering(call: Call, a: Any, b: Any) -> Value:
+        examples = (call.argument(0), call.argument(1))
+        stand_ins = (x.node.pytype(1) if isinstance(x, SYMBOLIC) else x for x in examples)
+        return formula(*operands(call, DTYPES[torch.result_type(*stand_ins)], a, b))
+
+    return lowering
+
+
+def _on_truth(formula: Formula) -> Formula:
+    return lambda call, *args: formula(*operands(call, DType.bool, *args))
+
+
+def _on_numbers(formula: Formula) -> Formula:
+    """A boolean counts as 0 or 1."""
+    return lambda x: formula(ops.cast(x, DType.uint8) if x.dtype is DType.bool else x)
+
+
+def _truncated_quotient(a: Value, b: Value) -> Value:
+    return ops.trunc(a / b) if a.dtype.is_float() else (a - ops.fmod(a, b)) // b
+
+
+def _ignoring_nan(choose: Formula) -> Formula:
+    return lambda a, b: ops.where(a != a, b, ops.where(b != b, a, choose(a, b)))
+
+
+def _sign_bit(x: Value) -> Value:
+    return (x < 0) | (1 / x < 0) if x.dtype.is_float() else _on_numbers(lambda n: n < 0)(x)
+
+
+_SAME_NAME = """
+    acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma log
+    log10 log1p log2 relu rsqrt sigmoid silu sin sinh sqrt tan tanh elu gelu hardsigmoid hardswish
+    hardtanh leaky_relu mish softplus ceil floor trunc
+"""
+_UNARY: dict[Any, Formula] = {
+    **{getattr(aten, name): getattr(ops, name) for name in _SAME_NAME.split()},
+    aten.abs: _on_numbers(ops.abs),
+    aten.neg: ops.negate,
+    aten.reciprocal: lambda x: 1 / x,
+    aten.round.default: ops.round,
+    aten.sign: _on_numbers(lambda x: ops.where(x != x, 0, ops.sign(x))),
+    aten.bitwise_not: lambda x: ~x,
+}
+_BINARY: dict[Any, Formula] = {
+    aten.atan2: ops.atan2,
+    aten.bitwise_and: lambda a, b: a & b,
+    aten.bitwise_or: lambda a, b: a | b,
+    aten.bitwise_xor: lambda a, b: a ^ b,
+    aten.bitwise_left_shift: ops.bitwise_left_shift,
+    aten.bitwise_right_shift: ops.bitwise_right_shift,
+    aten.__lshift__: ops.bitwise_left_shift,
+    aten.__rshift__: ops.bitwise_right_shift,
+    aten.clamp_max: ops.min,
+    aten.clamp_min: ops.max,
+    aten.copysign: lambda a, b: ops.where(_sign_bit(b), -ops.abs(a), ops.abs(a)),
+    aten.floor_divide: ops.floor_divide,
+    aten.fmax: _ignoring_nan(ops.max),
+    aten.fmin: _ignoring_nan(ops.min),
+    aten.fmod: ops.fmod,
+    aten.gelu_backward: ops.gelu_backward,
+    aten.silu_backward: ops.silu_backward,
+    aten.hypot: ops.hypot,
+    aten.maximum: ops.max,
+    aten.minimum: ops.min,
+    aten.mul: ops.mul,
+    aten.remainder: ops.mod,
+    aten.xlogy: ops.xlogy,
+    prims.add: ops.add,
+    prims.mul: ops.mul,
+    prims.sub: ops.sub,
+}
+_COMPARISONS: dict[Any, Formula] = {
+    aten.eq: ops.equal,
+    aten.ne: ops.not_equal,
+    aten.gt: ops.greater,
+    aten.ge: ops.greater_equal,
+    aten.lt: lambda a, b: a < b,
+    aten.le: lambda a, b: a <= b,
+}
+_LOGICAL: dict[Any, Formula] = {
+    aten.logical_and: ops.logical_and,
+    aten.logical_not: ops.logical_not,
+    aten.logical_or: ops.logical_or,
+    aten.logical_xor: ops.logical_xor,
+}
+
+for _table, _adapt in (
+    (_UNARY, lambda formula: _in_result_dtype(formula, 1)),
+    (_BINARY, lambda formula: _in_result_dtype(formula, 2)),
+    (_COMPARISONS, _in_common_dtype),
+    (_LOGICAL, _on_truth),
+):
+    for _op, _formula in _table.items():
+        lowers(_op)(_adapt(_formula))
+
+lowers(aten.isnan)(lambda call, x: x != x)
+lowers(aten.isinf)(lambda call, x: _on_numbers(ops.is_inf)(x))
+lowers(aten.signbit)(lambda call, x: _sign_bit(x))
+
+
+def _scaled(call: Call, x: Value, factor: Any) -> Value:
+    return x if not isinstance(factor, Value) and factor == 1 else x * call.computed(factor)
+
+
+@lowers(aten.add)
+def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
+    a, b = promoted(call, a, b)
+    return ops.add(a, _scaled(call, b, alpha))
+
+
+@lowers(aten.sub)
+def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
+    a, b = promoted(call, a, b)
+    return ops.sub(a, _scaled(call, b, alpha))
+
+
+lowers(aten.rsub)(lambda call, a, b, alpha=1: _sub(call, b, a, alpha))
+
+
+@lowers(aten.div)
+def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    divide: Any = {None: ops.div, "floor": ops.floor_divide, "trunc": _truncated_quotient}
+    return divide[rounding_mode](*promoted(call, a, b))  # type: ignore[no-any-return]
+
+
+lowers(prims.div)(lambda call, a, b: _div(call, a, b, None if call.dtype.is_float() else "trunc"))
+
+# PyTorch takes these powers as roots and reciprocals, which differ at -0.0 and at -inf.
+_POWERS: dict[float, Formula] = {
+    0.5: ops.sqrt,
+    -0.5: ops.rsqrt,
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@lowers(aten.pow)
+def _pow(call: Call, base: Any, exponent: Any) -> Value:
+    if isinstance(exponent, int | float) and call.dtype.is_float() and exponent in _POWERS:
+        return _POWERS[exponent](call.computed(base))
+    dtype = DType.uint8 if call.dtype is DType.bool else wide(call.dtype)
+    return ops.pow(*operands(call, dtype, base, exponent))
+
+
+@lowers(aten.clamp)
+def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
+    x = call.computed(x)
+    x = x if min is None else ops.max(*promoted(call, x, min))
+    return x if max is None else ops.min(*promoted(call, x, max))
+
+
+@lowers(aten.where.self)
+def _where(call: Call, condition: Value, a: Any, b: Any) -> Value:
+    return ops.where(*operands(call, DType.bool, condition), *operands(call, call.dtype, a, b))
+
+
+lowers(aten.masked_fill)(lambda call, x, mask, value: _where(call, mask, value, x))
+
+
+@lowers(aten.round.decimals)
+def _round(call: Call, x: Value, decimals: int) -> Value:
+    x, scale = call.computed(x), 10.0 ** abs(decimals)
+    return ops.round(x * scale) / scale if decimals >= 0 else ops.round(x / scale) * scale
+
+
+@lowers(aten.threshold_backward)
+def _threshold_backward(call: Call, g: Value, x: Value, threshold: Any) -> Value:
+    g, x, threshold = promoted(call, g, x, threshold)
+    return ops.where(x <= threshold, 0, g)
+
+
+@lowers(aten.special_erfcx)
+def _scaled_erfc(call: Call, x: Value) -> Value:
+    """Past 25, where `erfc` nears the end of f64, four terms of its series are exact enough."""
+    x = as_dtype(x, DType.float64)
+    t = 0.5 / (x * x)
+    series = (1 - t * (1 - 3 * t * (1 - 5 * t * (1 - 7 * t)))) / (x * math.sqrt(math.pi))
+    return ops.where(x > 25, series, ops.exp(x * x) * ops.erfc(x))

@@ -1,0 +1,134 @@
+"""Pools and resampling. Each is written once for channels last, and its backward op follows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opweave.dsl import DType, Value, ops
+from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
+from opweave.frontends.pytorch.lowerings.shaping import (
+    channels_first,
+    channels_last,
+    fixed,
+    per_axis,
+    pulled_back,
+    widened,
+)
+
+
+def _on_images(count: int, pool: Callable[[Value], Any], x: Value) -> Any:
+    """`pool` of a tensor with its channels before `count` spatial axes, and perhaps no batch."""
+    found = pool(channels_last(x if x.rank > count + 1 else ops.unsqueeze(x, 0)))
+    return channels_first(found) if isinstance(found, Value) else [*map(channels_first, found)]
+
+
+def _with_backward(name: str, forward: Callable[..., Value]) -> None:
+    """For a backward op that takes the cotangent and then the forward op's arguments."""
+    lowers(getattr(aten, name))(lambda call, *args, **options: forward(*args, **options))
+
+    @lowers(getattr(aten, f"{name}_backward"))
+    def backward(call: Call, g: Value, x: Value, *args: Any) -> Value:
+        return pulled_back(lambda x: forward(x, *args), g, widened(x))[0]
+
+
+def _average_pool(count: int) -> None:
+    def forward(
+        x: Value, kernel_size: Any, stride: Any = (), padding: Any = 0, *rest: Any, **options: Any
+    ) -> Value:
+        window = [per_axis(n, count) for n in (kernel_size, stride or kernel_size, padding)]
+        if not x.dtype.is_float():
+            x = ops.cast(x, DType.float64)
+        return _on_images(count, lambda x: ops.avg_pool(x, *window, *rest, **options), x)  # type: ignore[no-any-return]
+
+    _with_backward(f"avg_pool{count}d", forward)
+
+
+def _adaptive_average(count: int, x: Value, sizes: Sequence[Any]) -> Value:
+    return _on_images(count, lambda x: ops.adaptive_avg_pool(x, sizes), x)  # type: ignore[no-any-return]
+
+
+def _adaptive_pools(count: int) -> None:
+    @lowers(getattr(aten, f"_adaptive_avg_pool{count}d"))
+    def average(call: Call, x: Value, sizes: Any) -> Value:
+        return _adaptive_average(count, x, call.shape[-count:])
+
+    @lowers(getattr(aten, f"_adaptive_avg_pool{count}d_backward"))
+    def average_backward(call: Call, g: Value, x: Value) -> Value:
+        return pulled_back(lambda x: _adaptive_average(count, x, g.shape[-count:]), g, widened(x))[
+            0
+        ]
+
+    @lowers(getattr(aten, f"adaptive_max_pool{count}d"))
+    def largest(call: Call, x: Value, sizes: Any) -> Any:
+        return _on_images(count, lambda x: ops.adaptive_max_pool(x, call.shape[-count:], True), x)
+
+
+def _max_pool(count: int) -> None:
+    @lowers(getattr(aten, f"max_pool{count}d_with_indices"))
+    def forward(
+        call: Call,
+        x: Value,
+        kernel_size: Any,
+        stride: Any = (),
+        padding: Any = 0,
+        dilation: Any = 1,
+        ceil_mode: bool = False,
+    ) -> Any:
+        window = [
+            per_axis(n, count) for n in (kernel_size, stride or kernel_size, dilation, padding)
+        ]
+        return _on_images(count, lambda x: ops.max_pool_with_indices(x, *window, ceil_mode), x)
+
+    @lowers(
+        getattr(aten, f"max_pool{count}d_with_indices_backward"),
+        getattr(aten, f"adaptive_max_pool{count}d_backward"),
+    )
+    def backward(call: Call, g: Value, x: Value, *rest: Any) -> Value:
+        """The last argument says where in its image each maximum was."""
+        planes, pixels = math.prod(x.shape[:-count]), math.prod(x.shape[-count:])
+        g, places = (ops.reshape(t, [planes, math.prod(g.shape[-count:])]) for t in (g, rest[-1]))
+        total = ops.scatter_add(ops.full([planes, pixels], 0, g.dtype), g, places, 1)
+        return ops.reshape(total, call.shape)
+
+
+for _count in (2, 3):
+    _average_pool(_count)
+    _adaptive_pools(_count)
+    _max_pool(_count)
+
+
+def _resampling(name: str, mode: Any, antialias: bool = False) -> None:
+    def resample(x: Value, sizes: Sequence[Any], rest: Sequence[Any]) -> Value:
+        blends = not mode.startswith("nearest")
+        align_corners, factors = (rest[0], rest[1:]) if blends else (False, rest)
+        given = fixed(*factors, None)[:-1] if factors and None not in factors else None
+        image = channels_last(widened(x))
+        return channels_first(ops.interpolate(image, sizes, given, mode, align_corners, antialias))
+
+    lowers(getattr(aten, name).default)(lambda call, x, _, *rest: resample(x, call.shape[2:], rest))
+
+    @lowers(getattr(aten, f"{name}_backward").default)
+    def backward(call: Call, g: Value, output_size: Any, input_size: Any, *rest: Any) -> Value:
+        return pulled_back(lambda x: resample(x, g.shape[2:], rest), g, call.fitted(0))[0]
+
+
+for _count, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _resampling(f"upsample_nearest{_count}d", "nearest")
+    _resampling(f"_upsample_nearest_exact{_count}d", "nearest-exact")
+    _resampling(f"upsample_{_linear}{_count}d", "linear")
+_resampling("upsample_bicubic2d", "bicubic")
+_resampling("_upsample_bilinear2d_aa", "linear", antialias=True)
+_resampling("_upsample_bicubic2d_aa", "bicubic", antialias=True)
+
+
+def _grid_sample(x: Value, grid: Value, mode: int, border: int, align_corners: bool) -> Value:
+    names = ("bilinear", "nearest", "bicubic")[mode], ("zeros", "border", "reflection")[border]
+    return channels_first(ops.grid_sample(channels_last(x), grid, *names, align_corners))
+
+
+lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)(lambda call, *args: _grid_sample(*args))
+
+
+@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
+def _grid_sample_backward(call: Call, g: Value, x: Value, grid: Value, *rest: Any) -> list[Value]:
+    return pulled_back(lambda x, grid: _grid_sample(x, grid, *rest[:3]), g, x, grid)

@@ -1,0 +1,30 @@
+"""Matrix products."""
+
+from typing import Any
+
+from opweave.dsl import DType, Value, ops
+from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
+from opweave.frontends.pytorch.lowerings.shaping import aligned, as_dtype, respelled, with_size
+
+
+@lowers(aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm)
+def _matmul(call: Call, a: Value, b: Value, out_dtype: Any = None) -> Value:
+    depth = with_size(b.shape, -min(b.rank, 2), a.shape[-1])
+    b = respelled(b, [*a.shape[: b.rank - 2], *depth[-2:]] if b.rank > 2 else depth)
+    if call.dtype is DType.bool:
+        return ops.matmul(as_dtype(a, DType.int32), as_dtype(b, DType.int32))
+    return ops.matmul(call.computed(a), call.computed(b))
+
+
+def _times(call: Call, x: Value, factor: Any) -> Value:
+    return x if not isinstance(factor, Value) and factor == 1 else x * call.computed(factor)
+
+
+@lowers(aten.addmm, aten.baddbmm, aten.addmv, aten.addbmm)
+def _add_product(call: Call, x: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
+    product = _matmul(call, a, b)
+    product = ops.sum(product, 0) if product.rank > len(call.shape) else product
+    product = _times(call, respelled(product, call.shape), alpha)
+    if not isinstance(beta, Value) and beta == 0:  # Then not even a NaN in `x` counts.
+        return product
+    return product + _times(call, aligned(call.computed(x), call.shape), beta)

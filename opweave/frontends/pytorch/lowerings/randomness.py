@@ -1,0 +1,68 @@
+"""Random ops. Each call draws one seed from PyTorch's generator, and each op hashes it."""
+
+from typing import Any
+
+from opweave.dsl import DType, Value, ops
+from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
+from opweave.frontends.pytorch.lowerings.shaping import as_dtype, wide
+from opweave.frontends.pytorch.reports import UnsupportedError
+
+
+def _key(call: Call, generator: Any) -> Value:
+    if generator is not None:
+        raise UnsupportedError("it has no lowering for a generator of its own")
+    return call.tracer.key()
+
+
+@lowers(aten.rand, aten.rand_like)
+def _rand(call: Call, like: Any, generator: Any = None) -> Value:
+    return ops.random_uniform(_key(call, generator), call.shape, call.dtype)
+
+
+@lowers(aten.randn, aten.randn_like)
+def _randn(call: Call, like: Any, generator: Any = None) -> Value:
+    return ops.random_normal(_key(call, generator), call.shape, wide(call.dtype))
+
+
+@lowers(aten.uniform)
+def _uniform(call: Call, x: Value, low: Any = 0, high: Any = 1, generator: Any = None) -> Value:
+    low, high = call.computed(low), call.computed(high)
+    return low + (high - low) * call.computed(_rand(call, x, generator))
+
+
+@lowers(aten.normal_functional)
+def _normal(call: Call, like: Any, mean: Any = 0, std: Any = 1, generator: Any = None) -> Value:
+    return call.computed(mean) + call.computed(std) * _randn(call, like, generator)
+
+
+@lowers(prims.normal)
+def _prims_normal(call: Call, shape: Any, requires_grad: bool, **options: Any) -> Value:
+    return _normal(call, shape, **options)
+
+
+@lowers(aten.randint)
+def _randint(call: Call, *args: Any, generator: Any = None) -> Value:
+    low, high = (0, *args[:-1])[-2:]
+    return ops.random_int(_key(call, generator), call.shape, low, high)
+
+
+lowers(aten.randint_like)(lambda call, x, *bounds, **options: _randint(call, *bounds, x, **options))
+
+
+@lowers(aten.randperm)
+def _randperm(call: Call, count: Any, generator: Any = None) -> Value:
+    return ops.argsort(ops.random_bits(_key(call, generator), call.shape, DType.int64))
+
+
+@lowers(aten.bernoulli)
+def _bernoulli(call: Call, x: Value, p: Any = None, generator: Any = None) -> Value:
+    draws = ops.random_uniform(_key(call, generator), call.shape, DType.float32)
+    return draws < as_dtype(x if p is None else p, DType.float32)
+
+
+@lowers(aten.native_dropout)
+def _dropout(call: Call, x: Value, p: Any, train: bool | None) -> tuple[Value, Value]:
+    if train is False:
+        return x, ops.full(x.shape, True, DType.bool)
+    kept, p = _bernoulli(call, x, 1 - p), call.computed(p)
+    return call.computed(x) * ops.where(kept, 1 / (1 - p), 0), kept

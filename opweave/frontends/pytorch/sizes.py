@@ -1,0 +1,146 @@
+"""PyTorch's symbolic numbers: as dims or scalars while tracing, and as numbers during a call."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from opweave.dsl import Dim, DType, Value, ops
+from opweave.frontends.pytorch.reports import UnsupportedError
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+Size = int | Dim
+
+
+def symbols_in(example: Any) -> set[Any]:
+    """The symbols in a number, or in the shapes of some tensors."""
+    if isinstance(example, SYMBOLIC):
+        return set(example.node.expr.free_symbols)
+    parts = example.shape if isinstance(example, torch.Tensor) else example
+    return set().union(*map(symbols_in, parts)) if isinstance(parts, list | tuple) else set()
+
+
+def bindings(example: Any) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
+    """The symbols that a real value like `example` tells, each with the way to read it."""
+    if isinstance(example, SYMBOLIC):
+        expression = example.node.expr
+        if expression.is_Symbol:
+            yield expression, lambda number: number
+        elif isinstance(expression, sympy.Eq) and expression.lhs.is_Symbol and expression.rhs == 1:
+            yield expression.lhs, int  # How PyTorch spells a boolean that comes from data.
+    elif isinstance(example, torch.Tensor) and example.layout is torch.strided:
+        for method in ("size", "stride"):
+            for axis, number in enumerate(getattr(example, method)()):
+                if isinstance(number, torch.SymInt) and number.node.expr.is_Symbol:
+                    yield number.node.expr, operator.methodcaller(method, axis)
+
+
+def evaluate(number: Any, known: Mapping[Any, Any]) -> Any:
+    """A symbolic number's value during a call."""
+    if not isinstance(number, SYMBOLIC):
+        return number
+    expression = number.node.expr
+    if expression in known:
+        return known[expression]
+    return number.node.pytype(sympy_interp(PythonReferenceAnalysis, known, expression))
+
+
+def _wide(x: Any) -> Value:
+    return ops.cast(x, DType.float64)
+
+
+def _whole(rounding: Callable[[Value], Value]) -> Callable[[Any], Value]:
+    return lambda x: ops.cast(rounding(_wide(x)), DType.int64)
+
+
+def _maximum(a: Any, b: Any) -> Any:
+    return Dim(f"max({a}, {b})") if isinstance(a, Size) and isinstance(b, Size) else ops.max(a, b)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    is_product = isinstance(exponent, int) and exponent >= 0
+    return math.prod([base] * exponent) if is_product else _wide(base) ** exponent
+
+
+def _folded(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *terms: functools.reduce(combine, terms)
+
+
+# By the name of the sympy class.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Add": _folded(operator.add),
+    "Mul": _folded(operator.mul),
+    "Max": _folded(_maximum),
+    "Min": _folded(lambda a, b: a - _maximum(a - b, 0)),
+    "And": _folded(operator.and_),
+    "Or": _folded(operator.or_),
+    "Not": operator.invert,
+    "Abs": lambda x: _maximum(x, -x),
+    "Identity": lambda x: x,
+    "Pow": _power,
+    "PowByNatural": operator.pow,
+    "FloatPow": _power,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "IntTrueDiv": lambda a, b: _wide(a) / _wide(b),
+    "FloatTrueDiv": lambda a, b: _wide(a) / _wide(b),
+    "ToFloat": _wide,
+    "TruncToFloat": lambda x: ops.trunc(_wide(x)),
+    "TruncToInt": _whole(ops.trunc),
+    "FloorToInt": _whole(ops.floor),
+    "CeilToInt": _whole(lambda x: -ops.floor(-x)),
+    "RoundToInt": _whole(ops.round),
+    "Equality": ops.equal,
+    "Unequality": ops.not_equal,
+    "StrictGreaterThan": operator.gt,
+    "StrictLessThan": operator.lt,
+    "GreaterThan": operator.ge,
+    "LessThan": operator.le,
+    **{
+        f"OpaqueUnaryFn_{name}": functools.partial(lambda op, x: op(_wide(x)), getattr(ops, name))
+        for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")
+    },
+}
+
+
+class Sizes:
+    """Traces symbolic numbers. A symbol is the dim of its name, unless it is among `scalars`."""
+
+    def __init__(self, scalars: Mapping[Any, Value]) -> None:
+        self.scalars = dict(scalars)
+        self._named: dict[Any, Dim] = {}
+
+    def number(self, number: Any) -> Any:
+        """A Python number, a dim, or else a rank-0 value."""
+        return self._traced(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+    def size(self, size: Any) -> Size:
+        """A number that is the length of an axis. One that is computed becomes a new dim."""
+        if isinstance(size, int):
+            return size
+        if (expression := size.node.expr) in self._named:
+            return self._named[expression]
+        if not isinstance(found := self._traced(expression), Value):
+            return found  # type: ignore[no-any-return]
+        dim = self._named[expression] = Dim(f"computed{len(self._named)}")
+        ops.range(0, found, out_dim=dim)
+        return dim
+
+    def _traced(self, expression: Any) -> Any:
+        if expression.is_Symbol:
+            return self.scalars[expression] if expression in self.scalars else Dim(expression.name)
+        if expression in (sympy.true, sympy.false):
+            return bool(expression)
+        if expression.is_Number:
+            return int(expression) if expression.is_Integer else float(expression)
+        if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
+            raise UnsupportedError(f"the size expression {expression} has no lowering")
+        return function(*map(self._traced, expression.args))

@@ -1,0 +1,58 @@
+"""Moves tensors between PyTorch and opweave, without a copy wherever their memory allows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from opweave import dsl
+from opweave.dsl import DType
+
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
+# A complex tensor is traced as a real one, with a last axis of (real, imaginary).
+COMPLEX = {torch.complex64: DType.float32, torch.complex128: DType.float64}
+
+
+def element_type(tensor: Any) -> DType:
+    return DTYPES.get(tensor.dtype) or COMPLEX[tensor.dtype]
+
+
+def memory_order(example: Any) -> tuple[int, ...] | None:
+    """The axes from the largest stride to the smallest, or None if that is their own order."""
+    long = [axis for axis, size in enumerate(example.shape) if optimization_hint(size) != 1]
+    strides = [optimization_hint(stride) for stride in example.stride()]
+    by_stride = sorted(long, key=lambda axis: -strides[axis])
+    if by_stride == long or 0 in (strides[axis] for axis in long):
+        return None
+    places = iter(by_stride)
+    return tuple(next(places) if axis in long else axis for axis in range(example.ndim))
+
+
+def inverse(order: Sequence[int]) -> tuple[int, ...]:
+    return tuple(order.index(axis) for axis in range(len(order)))
+
+
+def to_array(tensor: Any) -> Any:
+    """A tensor's elements as a graph takes them."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's.
+        return tensor.view(torch.int16).numpy(force=True).view(DType.bfloat16.to_numpy())
+    return tensor.numpy(force=True)
+
+
+def to_tensor(result: dsl.Array | dsl.Buffer, example: Any) -> Any:
+    """A graph's result, with the dtype and on the device of `example`."""
+    if example.is_cuda and result.__dlpack_device__()[0] == example.__dlpack_device__()[0]:
+        tensor = torch.from_dlpack(result)
+    elif example.dtype is torch.bfloat16:
+        tensor = torch.from_numpy(np.asarray(result).view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(np.asarray(result))
+    if example.dtype in COMPLEX:
+        tensor = (
+            torch.view_as_complex(tensor) if tensor.numel() else torch.complex(*tensor.unbind(-1))
+        )
+    return tensor if example.is_cpu else tensor.to(example.device)

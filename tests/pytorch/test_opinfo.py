@@ -1,0 +1,121 @@
+"""PyTorch's own sample inputs for its ops, compiled and compared with eager mode.
+
+By default a few ops are drawn by seed. OPWEAVE_LONG_TESTS=1 runs them all, on more samples.
+"""
+
+import os
+import random
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils import _pytree
+
+from opweave.frontends.pytorch import reporting
+
+LONG = os.environ.get("OPWEAVE_LONG_TESTS") == "1"
+SAMPLES = 6 if LONG else 3
+
+# Their elements are unspecified or random, so only types, shapes and strides are compared.
+UNSPECIFIED = ("empty", "new_empty", "resize", "rand", "normal", "uniform", "bernoulli", "cauchy")
+UNSPECIFIED += (
+    "exponential",
+    "geometric",
+    "log_normal",
+    "multinomial",
+    "svd_lowrank",
+    "pca_lowrank",
+)
+RANDOM_LAYERS = ("dropout", "rrelu", "fractional_max_pool", "multi_head_attention")
+# These need a GPU or sparse tensors.
+SKIPPED = ("jiterator", "sparse", "to_sparse", "torch.ops.aten._efficient", "torch.ops.aten._flash")
+
+
+def is_random(info):
+    return info.name.startswith(UNSPECIFIED) or any(part in info.name for part in RANDOM_LAYERS)
+
+
+def cases(dtype, count, wanted=lambda info: True):
+    infos = [i for i in op_db if dtype in i.supported_dtypes("cpu") and wanted(i)]
+    infos = [info for info in infos if not info.name.startswith(SKIPPED)]
+    chosen = infos if LONG else random.Random(str(dtype)).sample(infos, count)
+    return [pytest.param(info, dtype, id=f"{info.full_name}-{dtype}") for info in chosen]
+
+
+def samples_of(info, dtype, requires_grad=False):
+    torch.manual_seed(0)
+    every = list(info.sample_inputs("cpu", dtype, requires_grad=requires_grad))
+    every = [sample for sample in every if not sample.kwargs.get("dropout_p")]
+    chosen = random.Random(0).sample(every, min(SAMPLES, len(every)))
+    return [((sample.input, *sample.args), sample.kwargs) for sample in chosen]
+
+
+def run_both(info, samples):
+    """One graph for all samples. It may fall back only for what the table does not hold."""
+
+    def apply(samples):
+        return [info.op(*args, **kwargs) for args, kwargs in samples]
+
+    torch._dynamo.reset()
+    with reporting() as report:
+        found = torch.compile(apply, backend="opweave", dynamic=False)(samples)
+    return found, apply(samples), report
+
+
+def check_fallbacks(report):
+    excused = ("it has no lowering", "it has no lowering for torch.complex")
+    for fallback in report.fallbacks:
+        assert fallback.reason == excused[0] or fallback.reason.startswith(excused[1]), fallback
+
+
+def tolerance(dtype):
+    if dtype in (torch.bfloat16, torch.float16):
+        return {"rtol": 3e-2, "atol": 3e-2}
+    return {"rtol": 1e-3, "atol": 1e-4}
+
+
+def tensors_in(tree):
+    return [x for x in _pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+@pytest.mark.parametrize(
+    ("info", "dtype"),
+    [
+        *cases(torch.float32, 8),
+        *cases(torch.int64, 2),
+        *cases(torch.bool, 1),
+        *cases(torch.bfloat16, 1),
+    ],
+)
+def test_results_match_eager(info, dtype):
+    found, expected, report = run_both(info, samples_of(info, dtype))
+    if is_random(info):
+        found, expected = ([(x.shape, x.dtype) for x in tensors_in(t)] for t in (found, expected))
+        assert found == expected
+    else:
+        found, expected = (_pytree.tree_leaves(tree) for tree in (found, expected))
+        torch.testing.assert_close(found, expected, equal_nan=True, **tolerance(dtype))
+    check_fallbacks(report)
+
+
+def is_differentiable(info):
+    return info.supports_autograd and not is_random(info)
+
+
+@pytest.mark.parametrize(("info", "dtype"), cases(torch.float32, 3, is_differentiable))
+def test_gradients_match_eager(info, dtype):
+    samples = samples_of(info, dtype, requires_grad=True)[:3]
+    inputs = [x for x in tensors_in(samples) if x.requires_grad]
+
+    def gradients(results):
+        outputs = [x for x in tensors_in(results) if x.requires_grad]
+        generator = torch.Generator().manual_seed(0)
+        cotangents = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in outputs]
+        if not outputs:
+            return []
+        return torch.autograd.grad(outputs, inputs, cotangents, materialize_grads=True)
+
+    with reporting() as report:
+        found, expected = map(gradients, run_both(info, samples)[:2])
+    torch.testing.assert_close(found, expected, equal_nan=True, **tolerance(dtype))
+    check_fallbacks(report)
