@@ -8,6 +8,7 @@ from opweave.dialect.cloning import Cloner
 from opweave.dialect.graph import Block, Function, Op
 from opweave.dialect.value import Value
 from opweave.passes.decompose import decompose
+from opweave.passes.layouts import cancel_layouts
 from opweave.passes.liveness import prune
 from opweave.passes.nest import Nest
 from opweave.passes.registry import function_pass
@@ -21,6 +22,7 @@ from opweave.passes.roots import (
     can_inline,
     is_free,
 )
+from opweave.passes.scales import fold_scales
 from opweave.passes.weights import prepare_weights
 from opweave.passes.winograd import use_winograd
 
@@ -176,4 +178,5 @@ def group_into_kernels(function: Function, fuse: bool = True) -> Function:
 @function_pass("fuse")
 def fuse(function: Function) -> list[Function]:
     """Decompose, prepare weights, and group primitives into one ow.fusion per kernel."""
-    return [*map(group_into_kernels, prepare_weights(use_winograd(decompose(function))))]
+    convolved = use_winograd(fold_scales(cancel_layouts(decompose(function))))
+    return [*map(group_into_kernels, prepare_weights(convolved))]

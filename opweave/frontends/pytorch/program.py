@@ -93,13 +93,13 @@ class _Schedule:
 class Program:
     """A graph from AOTAutograd. It is compiled at its first call, which brings the weights."""
 
-    _boxed_call = True  # AOTAutograd then passes one list, and keeps no reference to its items.
-
     def __init__(
         self, module: GraphModule, kind: str, constants: Collection[int], options: Options
     ) -> None:
         """`constants` has the `id` of each tensor that may be taken for a weight."""
         self._module, self._kind, self._constants, self._options = module, kind, constants, options
+        # AOTAutograd then passes one list. Its wrappers copy only the instance's own attributes.
+        self._boxed_call = True
         self._refused = refusals(module)
         self._frozen: frozen.Frozen | None = None
         self._schedule: _Schedule | None = None
