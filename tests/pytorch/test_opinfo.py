@@ -71,7 +71,7 @@ def check_fallbacks(report):
 def tolerance(dtype):
     if dtype in (torch.bfloat16, torch.float16):
         return {"rtol": 3e-2, "atol": 3e-2}
-    return {"rtol": 1e-3, "atol": 1e-4}
+    return {"rtol": 1e-4, "atol": 3e-5}
 
 
 def tensors_in(tree):

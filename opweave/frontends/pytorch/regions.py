@@ -29,16 +29,18 @@ class _Port:
         self.is_static = all(type(n) is int for n in (*self.example.shape, *self.strides))
 
     def type(self, device: DeviceRef) -> TensorType:
-        # A symbolic size gets a name of its own, which needs no check outside the graph.
-        shape = [
-            int(n) if isinstance(n, int) or n.node.expr.is_number
-            else n.node.expr.name if n.node.expr.is_Symbol and _is_size(n.node.expr, n.node.shape_env)
-            else f"{self.node.name}_{axis}"
-            for axis, n in enumerate(self.example.shape)
-        ]  # fmt: skip
-        shape = [shape[axis] for axis in self.order or range(len(shape))]
+        shape = [self._size(axis) for axis in self.order or range(self.example.ndim)]
         dtype = tensors.element_type(self.example)
         return TensorType(dtype, shape + [2] * self.example.is_complex(), device)
+
+    def _size(self, axis: int) -> int | str:
+        """A computed size gets a name of its own, which needs no check outside the graph."""
+        if isinstance(size := self.example.shape[axis], int):
+            return size
+        if (expression := size.node.expr).is_number:
+            return int(expression)
+        is_named = expression.is_Symbol and _is_size(expression, size.node.shape_env)
+        return str(expression.name) if is_named else f"{self.node.name}_{axis}"
 
     def arranged(self, tensor: Any) -> Any:
         return tensor.permute(self.order) if self.order else tensor

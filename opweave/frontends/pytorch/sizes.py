@@ -130,7 +130,8 @@ class Sizes:
             return self._named[expression]
         if not isinstance(found := self._traced(expression), Value):
             return found  # type: ignore[no-any-return]
-        dim = self._named[expression] = Dim(f"computed{len(self._named)}")
+        dim: Dim = Dim(f"computed{len(self._named)}")
+        self._named[expression] = dim
         ops.range(0, found, out_dim=dim)
         return dim
 

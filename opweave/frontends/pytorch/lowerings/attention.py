@@ -73,4 +73,4 @@ def _attention_backward(
     scale: Any = None,
 ) -> Sequence[Value]:
     _refuse_dropout(dropout_p)
-    return pulled_back(lambda *qkv: _attend(*qkv, attn_mask, is_causal, scale), g, q, k, v)
+    return pulled_back(lambda q, k, v: _attend(q, k, v, attn_mask, is_causal, scale), g, q, k, v)

@@ -65,7 +65,7 @@ def _is_mask(index: Value | None) -> bool:
 
 def _common_shape(indices: Sequence[Value]) -> list[Size]:
     rank = max(index.rank for index in indices)
-    padded = [[1] * (rank - index.rank) + list(index.shape) for index in indices]
+    padded = [[*[1] * (rank - index.rank), *index.shape] for index in indices]
     return [next((n for n in sizes if n != 1), 1) for sizes in zip(*padded, strict=True)]
 
 
@@ -240,7 +240,7 @@ def _slice_backward(
     if step != 1 or isinstance(first, Value) or g.shape[axis] == 0:
         places = first + positions(g.shape[axis]) * step
         return _put_along(call.fitted(0), g, places, axis, accumulate=False)
-    paddings: list[Size] = [0] * 2 * g.rank
+    paddings: list[Size] = [0] * (2 * g.rank)
     paddings[2 * axis : 2 * axis + 2] = first, shape[axis] - first - g.shape[axis]
     return ops.pad(g, paddings)  # type: ignore[no-any-return]
 

@@ -53,7 +53,7 @@ def _layer_norm(
     result = ops.reshape(ops.layer_norm(rows, gamma, beta, fixed(eps)), x.shape)
     if not (call.needs(1) or call.needs(2)):
         return [result, None, None]
-    return [result, ops.mean(rows), ops.rsqrt(ops.var(rows) + eps)]
+    return [result, ops.mean(rows), ops.rsqrt(ops.var(rows, correction=0) + eps)]
 
 
 @lowers(aten.native_layer_norm_backward)
@@ -89,6 +89,9 @@ def _batch_norm(
     momentum: Any,
     eps: Any,
 ) -> list[Value | None]:
-    given = (mean, var, weight, bias)
-    vectors = [None if v is None else respelled(call.computed(v), x.shape[1:2]) for v in given]
-    return [ops.batch_norm(call.computed(x), *vectors, fixed(eps), axis=1), None, None]
+    def vector(v: Value | None) -> Value | None:
+        return None if v is None else respelled(call.computed(v), x.shape[1:2])
+
+    statistics, x = (vector(mean), vector(var)), call.computed(x)
+    y = ops.batch_norm(x, *statistics, vector(weight), vector(bias), fixed(eps), axis=1)
+    return [y, None, None]

@@ -27,7 +27,7 @@ def _randn(call: Call, like: Any, generator: Any = None) -> Value:
 @lowers(aten.uniform)
 def _uniform(call: Call, x: Value, low: Any = 0, high: Any = 1, generator: Any = None) -> Value:
     low, high = call.computed(low), call.computed(high)
-    return low + (high - low) * call.computed(_rand(call, x, generator))
+    return ops.add(low, (high - low) * call.computed(_rand(call, x, generator)))
 
 
 @lowers(aten.normal_functional)

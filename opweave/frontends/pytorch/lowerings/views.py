@@ -127,7 +127,7 @@ def _cat(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
     fitted = [
         respelled(as_dtype(x, call.dtype), with_size(shape, dim, x.shape[dim])) for x in parts
     ]
-    return ops.concat(fitted, dim) if fitted else call.fitted(0)  # type: ignore[no-any-return]
+    return ops.concat(fitted, dim) if fitted else call.fitted(0)
 
 
 @lowers(aten.stack)
