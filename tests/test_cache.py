@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from opweave import dsl
+from opweave.cli.main import main
 from opweave.runtime import cache
 from opweave.runtime.machine import Machine
 
@@ -98,3 +99,18 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(folder, monkeyp
         cache.cached(key, HOST, lambda: bytes(1000))
     assert len(list(folder.iterdir())) == 4
     assert [len(cache.cached(key, HOST, lambda: b"")) for key in "adebc"] == [1000] * 3 + [0] * 2
+
+
+def test_the_command_shows_it_and_clears_only_its_entries(folder, capsys):
+    def shown(*arguments):
+        assert main(["cache", *arguments]) == 0
+        return capsys.readouterr().out
+
+    assert "entries  0\n" in shown("clear") and not folder.exists()
+    for key in "ab":
+        cache.cached(key, HOST, lambda: bytes(2**20))
+    (mine := folder / "model.opweave").write_bytes(b"a saved executable")
+    assert shown("dir") == f"{folder}\n"
+    assert shown() == f"folder   {folder}\nentries  2\nsize     2.0 MiB of 512 MiB\n"
+    assert "entries  0\n" in shown("clear")
+    assert list(folder.iterdir()) == [mine]

@@ -1,10 +1,9 @@
 """From a traced function to loaded machine code, through the disk cache."""
 
-import contextlib
 import functools
 import gc
-import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,7 @@ from opweave.dialect import convert, mlir, registration
 from opweave.dialect.graph import Function
 from opweave.dialect.ops.kernels import custom_bodies
 from opweave.errors import DeviceError
-from opweave.runtime import cache, serialization
+from opweave.runtime import cache, locks, serialization
 from opweave.runtime.checking import checks_memory
 from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.discovery import open_gpu
@@ -28,17 +27,19 @@ _DECLARED = registration  # Importing it declares the dialect to MLIR.
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """Compiling makes many small objects and frees few, so collecting meanwhile is wasted time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+def _alone() -> Iterator[None]:
+    """No other thread compiles, and no collection runs: a compile frees few of its many objects."""
+    with locks.compiling():
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
+@locks.compiling()
 def lowered(function: Function, stage: str, target: str = "cpu") -> Any:
     # The compiler proper is imported late, here and below: a warm cache never needs it.
     from opweave.lowering import stages
@@ -46,20 +47,21 @@ def lowered(function: Function, stage: str, target: str = "cpu") -> Any:
     return stages.advance(convert.write_module([function]), stage, target)
 
 
-@_without_collections()
+@_alone()
 def compile_function(function: Function, machine: Machine, timed: bool = False) -> Program:
     def build() -> bytes:
         from opweave.lowering.cpu import backend
 
         # The first time, LLVM can compile this while Python runs the passes.
-        threading.Thread(target=_try_support_library).start()
-        module = lowered(function, "linalg")
-        return serialization.dumps(backend.compile_module(module, machine, timed))
+        with ThreadPoolExecutor(1) as helper:
+            helper.submit(support_library)  # If that fails, linking asks again and gets the error.
+            module = lowered(function, "linalg")
+            return serialization.dumps(backend.compile_module(module, machine, timed))
 
     return serialization.loads(cache.cached(f"{timed}{_identity(function)}", machine, build))
 
 
-@_without_collections()
+@_alone()
 def compile_for_gpu(function: Function, target: Target) -> Program:
     def build() -> bytes:
         from opweave.lowering.gpu import backend
@@ -115,8 +117,3 @@ def support(machine: Machine) -> bytes:
 
 def support_library() -> Library:
     return load_support(lambda: support(Machine.host()))
-
-
-def _try_support_library() -> None:
-    with contextlib.suppress(Exception):  # The caller asks for it again, and gets the error then.
-        support_library()

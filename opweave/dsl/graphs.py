@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
@@ -24,6 +23,7 @@ from opweave.errors import ArgumentError
 from opweave.runtime.array import Buffer
 from opweave.runtime.convention import Convention
 from opweave.runtime.executable import Executable
+from opweave.runtime.locks import ForgottenOnFork
 from opweave.runtime.profile import Event, Profile
 from opweave.runtime.weights import Snapshots, Weight
 
@@ -66,7 +66,7 @@ class GraphFunction:
         self._parameters = Parameters(fn, self._name, inputs, static_argnames, self._device)
         self._executables: dict[Any, Executable] = {}
         self._snapshots = Snapshots()
-        self._lock = threading.RLock()
+        self._lock = ForgottenOnFork()
         self._direct: Callable[..., Any] = _never
         self._last: tuple[Form, Executable] | None = None
         self._calls_that_missed = self._hits_without_a_call = 0
@@ -128,7 +128,7 @@ class GraphFunction:
         """Times each kernel, as the median of a few calls. Buffers are left as they are."""
         leaves, form = self._parameters.split(args, kwargs)
         events: list[Event] = []
-        with self._lock:
+        with self._lock.held:
             timed = self._build(form, *self._parameters.types(leaves, form), events)
         runs = []
         for _ in range(1 + PROFILED_CALLS):  # The first one warms the caches.
@@ -158,7 +158,7 @@ class GraphFunction:
     def _trace_examples(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Function, Form]:
         leaves, form = self._split_examples(args, kwargs)
         recorder = tracing.Recorder(self._named, self._snapshots)
-        with self._lock:
+        with self._lock.held:
             return self._trace(recorder, form, *self._parameters.types(leaves, form))[0], form
 
     def _trace(
@@ -185,7 +185,7 @@ class GraphFunction:
     def _executable(self, leaves: Sequence[Any], form: Form) -> tuple[Executable, bool]:
         """The executable for a call, and whether it had to be compiled."""
         key = form, *self._parameters.types(leaves, form)
-        with self._lock:
+        with self._lock.held:
             if key in self._executables:
                 return self._executables[key], False
             self._executables[key] = self._build(*key)

@@ -15,7 +15,7 @@ from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
 from opweave.dsl import compiling
 from opweave.errors import ArgumentError, DeviceError, IRError
-from opweave.runtime import nests, plan, targets
+from opweave.runtime import locks, nests, plan, targets
 from opweave.runtime.atomic import replacing
 from opweave.runtime.convention import Convention
 from opweave.runtime.executable import Executable
@@ -27,6 +27,7 @@ from opweave.runtime.saved.saving import Contents
 from opweave.runtime.weights import Snapshots, Weight
 
 
+@locks.compiling()
 def assemble(
     function: Function,
     device: str | DeviceRef,
@@ -41,6 +42,7 @@ def assemble(
     plain = {weight.names[0] for weight in described if not weight.prepared_by}
     others = {name: source for name, source in sources.items() if name not in plain}
 
+    @locks.compiling()
     def contents() -> Contents:
         gpu, host = linked.gpu, Machine.host()
         uses_cpu = linked.program.images or linked.program.plans[0].find(plan.Collective)
@@ -96,6 +98,7 @@ def _functions(module: Any) -> list[Function]:
     return [convert.read_function(op) for op in module.body.operations]
 
 
+@locks.compiling()
 def read_traced(text: str, file: str = "<string>") -> Function:
     """A module's `@main`, or else its first function."""
     functions = _functions(registration.parse(text, file))
@@ -128,6 +131,7 @@ def _on_this_cpu(contents: Contents) -> tuple[Function, Contents]:
     return function, assemble(function, device, convention, sources)._contents()
 
 
+@locks.compiling()
 def retarget(contents: Contents, target: str) -> Contents:
     """What a file for another CPU holds."""
     machine, (function, here) = targets.named(target), _on_this_cpu(contents)
@@ -135,6 +139,7 @@ def retarget(contents: Contents, target: str) -> Contents:
     return here._replace(native=Native(program, here.native.forms, machine, support))
 
 
+@locks.compiling()
 def export(contents: Contents, path: Path, target: str) -> None:
     """Writes an object file and its header. The file's stem starts each name in them."""
     from opweave.lowering.cpu import header, standalone

@@ -1,6 +1,6 @@
 """The layouts that Python and the generated support code agree on. Every field is a 64-bit word.
 
-An entry point is `i64 entry(void **arguments, void **weights, i64 *sizes, i64 *results, callback)`.
+An entry point is `i64 entry(void **arguments, void **weights, i64 *sizes, i64 *results, caller)`.
 `sizes` has a word for each of `Plan.sizes`. For each result, `results` gets its address and then
 its shape. The entry point returns 0, or one more than the position of a failure, or a status below.
 """
@@ -11,7 +11,7 @@ from opweave.dims import Size, product
 from opweave.runtime.plan import Collective
 
 OUT_OF_MEMORY = -1
-CALLBACK_RAISED = -2
+PYTHON_RAISED = -2  # In a host function or a signal handler.
 LOOP_CUT_SHORT = -3  # By a GPU's driver.
 
 MOST_THREADS = 256
@@ -46,6 +46,12 @@ class Call(enum.IntEnum):
     INPUTS, SIZES, RESULTS, RESULT_WORDS, BARE, HAS_BUFFERS = range(5, 11)
     NDARRAY, ARRAY, BUFFER, NEW_ARRAY, SET_BASE, NONE, TRUE = range(11, 18)
     END = 18
+
+
+class Caller(enum.IntEnum):
+    """What one call needs to get back into Python. Without Python, it is never read."""
+
+    THREAD, CALLBACK, DUE = range(3)
 
 
 class Input(enum.IntEnum):

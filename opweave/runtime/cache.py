@@ -7,6 +7,7 @@ so a reader sees all of it or none. The cache only saves time, so a disk that fa
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from opweave.runtime.machine import Machine
 
 MOST_BYTES = 2**29
 _SUFFIX = ".opweave"
+_OURS = re.compile(r"([0-9a-f]{32}|unfinished-[0-9a-f]{16})\.opweave")  # Not a saved executable.
 
 
 def folder() -> Path:
@@ -55,10 +57,19 @@ def _write(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def entries() -> list[tuple[os.stat_result, Path]]:
+    """The files of the cache, the one that was used last first."""
+    found = []
+    for path in folder().glob(f"*{_SUFFIX}"):
+        if _OURS.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
+                found.append((path.stat(), path))
+    return sorted(found, key=lambda entry: -entry[0].st_mtime)
+
+
 def trim(most_bytes: int) -> None:
     """Removes the entries that were used longest ago, until the rest fit."""
-    entries = [(path.stat(), path) for path in folder().glob(f"*{_SUFFIX}")]
-    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+    for status, path in entries():
         most_bytes -= status.st_size
         if most_bytes < 0:
             path.unlink(missing_ok=True)

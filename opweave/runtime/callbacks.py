@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ from opweave.runtime.plan import HostFunction, Layout, Plan
 from opweave.runtime.profile import Event
 
 _WORDS = ctypes.POINTER(ctypes.c_int64)
-CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, _WORDS, _WORDS)
 
 
 def _print(*values: Any, label: str, text: str) -> None:
@@ -23,13 +21,6 @@ def _print(*values: Any, label: str, text: str) -> None:
 
 # Each takes NumPy arrays and keyword parameters, and returns an array, several, or None.
 HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {"opweave.print": _print}
-
-
-class _Raised(threading.local):
-    error: BaseException | None = None
-
-
-raised = _Raised()  # Carries an exception past the native frames, to the thread that called.
 
 
 def _view(address: int, layout: Layout, sizes: Mapping[str, int]) -> Any:
@@ -67,21 +58,17 @@ def run_function(function: HostFunction, addresses: Any, sizes: Mapping[str, int
         view[...] = result
 
 
-def dispatcher(plan: Plan, events: list[Event] | None) -> Any:
-    """The C function that runs the host functions of `plan`, and logs timed launches."""
+def dispatcher(plan: Plan, events: list[Event] | None) -> Callable[[int, int, int], None]:
+    """What native code calls to run the host functions of `plan`, and to log timed launches."""
     launches = plan.launches()
 
-    def dispatch(number: int, addresses: Any, sizes: Any) -> int:
-        try:
-            known = {name: sizes[i] for i, name in enumerate(plan.sizes)}
-            if number >= 0:
-                run_function(plan.functions[number], addresses, known)
-            elif events is not None:
-                start, end = (addresses[i] * 10**9 + addresses[i + 1] for i in (0, 2))
-                events.append(Event.of(launches[~number], start, end, known))
-        except BaseException as error:
-            raised.error = error
-            return 1
-        return 0
+    def dispatch(number: int, words_at: int, sizes_at: int) -> None:
+        words, sizes = ctypes.cast(words_at, _WORDS), ctypes.cast(sizes_at, _WORDS)
+        known = {name: sizes[i] for i, name in enumerate(plan.sizes)}
+        if number >= 0:
+            run_function(plan.functions[number], words, known)
+        elif events is not None:
+            start, end = (words[i] * 10**9 + words[i + 1] for i in (0, 2))
+            events.append(Event.of(launches[~number], start, end, known))
 
-    return CALLBACK(dispatch)
+    return dispatch

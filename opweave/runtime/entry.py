@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from opweave.runtime.array import Array, Buffer
 from opweave.runtime.machine import Library
 from opweave.runtime.plan import Plan
 from opweave.runtime.profile import Event
-from opweave.runtime.threads import address_of, python_function
+from opweave.runtime.threads import python_function
 from opweave.runtime.weights import Data
 
 _SCALAR_KINDS = {float: Input.FLOAT, int: Input.INT, bool: Input.BOOL}
@@ -36,12 +36,10 @@ def _method_definition(call: int) -> Any:
     return (ctypes.c_int64 * 4)(ctypes.addressof(name), call, _METH_FASTCALL, 0), name
 
 
-def _raise_failure(plan: Plan, status: int, sizes: int) -> NoReturn:
+def _on_failure(plan: Plan, status: int, sizes: int) -> None:
     world.count_failure(plan)
-    if status == abi.CALLBACK_RAISED:
-        error, callbacks.raised.error = callbacks.raised.error, None
-        assert error is not None
-        raise error
+    if status == abi.PYTHON_RAISED:
+        return  # The call path has that exception, and raises it.
     if status == abi.OUT_OF_MEMORY:
         raise MemoryError(f"{plan.name} needs more memory than could be allocated")
     values = (ctypes.c_int64 * len(plan.sizes)).from_address(sizes)
@@ -74,11 +72,11 @@ class Entry:
         callback = (
             callbacks.dispatcher(plan, events) if plan.functions or events is not None else None
         )
-        on_failure = functools.partial(_raise_failure, plan)
+        on_failure = functools.partial(_on_failure, plan)
         header = {
             Call.ENTRY: library.addresses[abi.entry_symbol(plan.name)],
             Call.WEIGHTS: addresses.ctypes.data,
-            Call.CALLBACK: address_of(callback),
+            Call.CALLBACK: id(callback),
             Call.ON_FAILURE: id(on_failure),
             Call.INPUTS: len(plan.inputs),
             Call.SIZES: len(plan.sizes),

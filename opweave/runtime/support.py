@@ -9,7 +9,8 @@ from opweave.runtime.machine import Library
 from opweave.runtime.threads import start_workers
 
 _EXPORTS = [
-    "call", "collective", "heap", "mpi", "pool", "release", "reserve", "run", "transpose", "worker",
+    "call", "callback", "collective", "heap", "mpi", "poll", "pool", "release", "reserve", "run",
+    "transpose", "worker",
 ]  # fmt: skip
 _loading = threading.Lock()
 _loaded: list[Library] = []

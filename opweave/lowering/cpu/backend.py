@@ -15,6 +15,7 @@ from opweave.lowering.cpu.host import emit_host
 from opweave.lowering.cpu.kernels import emit_kernel
 from opweave.lowering.cpu.pool import emit_pool
 from opweave.lowering.cpu.transpose import emit_transpose
+from opweave.lowering.cpu.upcalls import emit_upcalls
 from opweave.lowering.planner import read_module
 from opweave.passes.kernel import Kernel
 from opweave.passes.registry import module_like, register_pass
@@ -96,5 +97,6 @@ def compile_support(machine: Machine) -> bytes:
     for emit in (emit_allocator, emit_pool, emit_transpose):
         emit(module, machine)
     emit_call(module)
+    emit_upcalls(module)
     emit_collective(module)
     return machine.compile(_llvm_ir(module), effort=1)  # type: ignore[no-any-return]

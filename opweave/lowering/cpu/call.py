@@ -9,7 +9,8 @@ from typing import Any
 from opweave.lowering.builder import POINTER, Reg
 from opweave.lowering.cpu.allocator import RELEASE, is_null
 from opweave.lowering.cpu.code import Code
-from opweave.runtime.abi import Call, Input
+from opweave.lowering.cpu.upcalls import call_python
+from opweave.runtime.abi import Call, Caller, Input
 
 # Word offsets in CPython's and NumPy's objects, which their stable ABIs fix.
 _TYPE, _PAYLOAD = 1, 2  # The payload is a float's value, an ndarray's data or our one slot.
@@ -136,37 +137,31 @@ class _Call:
     def run(self) -> Reg:
         code = self.code
         code.set_field(self.table, Call.CALLS, self.header(Call.CALLS) + 1)
-        entry, weights, callback = (
-            self.header(f, POINTER) for f in (Call.ENTRY, Call.WEIGHTS, Call.CALLBACK)
-        )
-        thread = code.call("PyEval_SaveThread", returns=POINTER)
+        entry, weights = self.header(Call.ENTRY, POINTER), self.header(Call.WEIGHTS, POINTER)
+        thread, caller = code.call("PyEval_SaveThread", returns=POINTER), code.stack(len(Caller))
+        code.set_field(caller, Caller.THREAD, thread)
+        code.set_field(caller, Caller.CALLBACK, self.header(Call.CALLBACK))
+        code.set_field(caller, Caller.DUE, 0)
         status = code.call(
-            entry, self.arguments, weights, self.sizes, self.results, callback, returns="i64"
+            entry, self.arguments, weights, self.sizes, self.results, caller, returns="i64"
         )
         code.call("PyEval_RestoreThread", thread)
         return status
 
-    def report(self, status: Reg) -> Reg:
-        """Calls the Python function that raises the error."""
-        code, pair = self.code, self.code.stack(2)
-        numbers = [
-            code.call("PyLong_FromLongLong", x, returns=POINTER)
-            for x in (status, self.sizes.to("i64", "llvm.ptrtoint"))
-        ]
-        for i, number in enumerate(numbers):
-            code.set_field(pair, i, number)
-        empty = code.word(0, POINTER)
-        result = code.call(
-            "PyObject_Vectorcall",
+    def report(self, status: Reg) -> None:
+        """Sets the exception: the one that a Python function raises, or one that is set already."""
+        code, pending = self.code, self.code.stack(3)
+        parts = [code.offset(pending, i) for i in range(3)]
+        code.call("PyErr_Fetch", *parts)
+        function, sizes = (
             self.header(Call.ON_FAILURE, POINTER),
-            pair,
-            2,
-            empty,
-            returns=POINTER,
+            self.sizes.to("i64", "llvm.ptrtoint"),
         )
-        for number in numbers:
-            code.call("Py_DecRef", number)
-        return result
+        with code.when(call_python(code, function, status, sizes)) as otherwise:
+            for part in parts:
+                code.call("Py_DecRef", code.load(part, POINTER))
+        with otherwise():
+            code.call("PyErr_Restore", *(code.load(part, POINTER) for part in parts))
 
     def wrap_results(self) -> Reg:
         code, count = self.code, self.header(Call.RESULTS)
@@ -225,7 +220,8 @@ def emit_call(module: Any) -> None:
         with code.when(status.eq(0)) as failed:
             result.set(call.wrap_results())
         with failed():
-            result.set(call.report(status))
+            call.report(status)
+            result.set(0)
     with otherwise():
         code.call("Py_IncRef", result.get())
     code.finish(result.get())

@@ -15,9 +15,9 @@ from opweave.lowering.cpu.collective import COLLECTIVE
 from opweave.lowering.cpu.evaluate import Evaluator
 from opweave.lowering.cpu.frame import KERNEL_INPUTS, STACK_BYTES, Launching
 from opweave.lowering.cpu.pool import PARALLEL_WORK, RUN
+from opweave.lowering.cpu.upcalls import CALLBACK, POLL
 from opweave.runtime import plan
 from opweave.runtime.abi import (
-    CALLBACK_RAISED,
     OUT_OF_MEMORY,
     collective_arguments,
     entry_symbol,
@@ -25,6 +25,8 @@ from opweave.runtime.abi import (
 )
 
 MOST_BYTES = 2**47
+# Loops count their work, in vector instructions, so that short trips seldom read the clock.
+WORK_BETWEEN_POLLS, WORK_OF_A_TRIP = 2**20, 2**8
 
 
 class Host:
@@ -38,8 +40,10 @@ class Host:
         self.code = code = Code(
             module, entry_symbol(program.name), [POINTER] * 5, "i64", lift=False
         )
-        self.arguments, self.weights, self.sizes, self.results, self.callback = code.args
+        self.arguments, self.weights, self.sizes, self.results, self.caller = code.args
         self.status, self.times = code.variable(0), code.stack(4)
+        self.until_poll = code.variable(WORK_BETWEEN_POLLS)
+        self.trips: list[int] = []  # For each open loop, the work that is known while compiling.
         self.result_words = list(
             itertools.accumulate((1 + len(x.shape) for x in program.outputs), initial=0)
         )
@@ -98,6 +102,20 @@ class Host:
         self.status.set(self.code.select(holds, 0, status))
         return True
 
+    def spend(self, work: Word) -> None:
+        if self.trips and isinstance(work, int):
+            self.trips[-1] += work
+        elif self.trips:
+            self.until_poll.set(self.until_poll.get() - work)
+
+    def poll(self, work: int) -> None:
+        """Ends a loop's trip, now and then by letting Python handle a signal such as Ctrl-C."""
+        code, left = self.code, self.until_poll.get() - min(work, WORK_BETWEEN_POLLS)
+        self.until_poll.set(left)
+        with code.when(left <= 0), code.when(self.status.get().eq(0)):
+            self.until_poll.set(WORK_BETWEEN_POLLS)
+            self.status.set(code.call(POLL, self.caller, returns="i64"))
+
     def run(self, steps: Sequence[plan.Step]) -> None:
         remaining = iter(steps)
         for first in remaining:
@@ -142,10 +160,12 @@ class Host:
             )
         small = isinstance(kernel.work, int) and kernel.work < PARALLEL_WORK
         if small and kernel.scratch_bytes == 0 and isinstance(kernel.tasks, int):
+            self.spend(self.size(kernel.work))
             if kernel.tasks:
                 code.call(name, self.args, 0, kernel.tasks, code.word(0, POINTER))
         else:
             sizes = [self.size(n) for n in (kernel.tasks, kernel.work, kernel.scratch_bytes)]
+            self.spend(sizes[1])
             function = code.function_address(name, KERNEL_INPUTS)
             self.status.set(
                 code.call(
@@ -155,15 +175,18 @@ class Host:
         if self.timed:
             end = code.offset(self.times, 2)
             code.call("clock_gettime", code.word(time.CLOCK_MONOTONIC, "i32"), end, returns="i32")
-            code.call(self.callback, ~self.timed[id(step)], self.times, self.sizes, returns="i64")
         if step.failures:  # A launch's failures are numbered consecutively.
             check = code.field(self.args, 0)
             self.status.set(code.select(check.eq(0), self.status.get(), check + step.failures[0]))
-        return bool(step.failures) or kernel.scratch_bytes != 0
+        if self.timed:
+            with code.when(self.status.get().eq(0)):
+                self._call_back(~self.timed[id(step)], self.times)
+        return bool(step.failures or self.timed) or kernel.scratch_bytes != 0
 
     @step.register
     def _(self, step: plan.Copy) -> bool:
         code, target, size = self.code, self.address(step.target), self.bytes_of(step.layout)
+        self.spend(size // 16)
         if step.source is None:
             code.call("memset", target, code.word(0, "i32"), size, returns=POINTER)
         else:
@@ -202,23 +225,31 @@ class Host:
             self.run(step.test)
             return self.status.get().eq(0) & self._is_true(step.condition)
 
+        self.trips.append(WORK_OF_A_TRIP)
         with self.code.repeat_while(test):
             self.run(step.body)
+            self.poll(work := self.trips.pop())
+        self.spend(work)  # The test runs even if there is no trip.
         return True
 
     @step.register
     def _(self, step: plan.Callback) -> bool:
         for word, number in enumerate(step.memories):
             self.code.set_field(self.args, word, self.address(number))
-        raised = self.code.call(self.callback, step.function, self.args, self.sizes, returns="i64")
-        return self.fail_unless(raised.eq(0), CALLBACK_RAISED)
+        self._call_back(step.function, self.args)
+        return True
 
     @step.register
     def _(self, step: plan.Collective) -> bool:
+        self.spend(WORK_BETWEEN_POLLS)
         words = map(self.size, collective_arguments(step))
         addresses = map(self.address, (step.source, step.target))
         status = self.code.call(COLLECTIVE, *words, *addresses, returns="i64")
         return self.fail_unless(status.eq(0), status + step.failure)
+
+    def _call_back(self, number: int, words: Reg) -> None:
+        status = self.code.call(CALLBACK, self.caller, number, words, self.sizes, returns="i64")
+        self.status.set(status)
 
     def _is_true(self, memory: int) -> Reg:
         return self.code.load(self.address(memory), "i8").ne(0)

@@ -22,6 +22,7 @@ from opweave.lowering.cpu.host import emit_host
 from opweave.lowering.cpu.kernels import emit_kernel
 from opweave.lowering.cpu.pool import emit_pool, emit_start
 from opweave.lowering.cpu.transpose import emit_transpose
+from opweave.lowering.cpu.upcalls import POLL
 from opweave.passes.kernel import Kernel
 from opweave.runtime.abi import OUT_OF_MEMORY, entry_symbol, kernel_symbol
 from opweave.runtime.array import ALIGNMENT
@@ -64,8 +65,8 @@ def _emit_run(module: Any, name: str, plan: Plan, offsets: Sequence[int]) -> Non
         code.set_field(weights, number, code.offset(data, len(_MARK) + offset, "i8"))
     status = code.variable(len(plan.failures) + 1)
     with code.when(fits):
-        entry, callback = entry_symbol(plan.name), code.word(0, POINTER)
-        status.set(code.call(entry, arguments, weights, sizes, outputs, callback, returns="i64"))
+        entry, caller = entry_symbol(plan.name), code.word(0, POINTER)
+        status.set(code.call(entry, arguments, weights, sizes, outputs, caller, returns="i64"))
     with code.when(status.get().ne(0)):
         for slot in _result_slots(code, plan, outputs):
             code.store(0, slot)
@@ -130,6 +131,7 @@ def compile_object(
         kernel: emit_kernel(module, kernel_symbol(kernel), kernels[kernel], machine)
         for kernel in dict.fromkeys(launch.kernel for launch in plan.launches())
     }
+    Code(module, POLL, [POINTER], "i64").finish(0)  # Signals are the C program's own affair.
     emit_host(module, plan, launchings)
     _hide(module)
     _emit_run(module, f"{name}_run", plan, offsets)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opweave.devices import DeviceRef
 from opweave.errors import DeviceError, LoadError
-from opweave.runtime import cache, nests, serialization
+from opweave.runtime import cache, locks, nests, serialization
 from opweave.runtime.atomic import PathLike
 from opweave.runtime.convention import Convention
 from opweave.runtime.executable import Executable
@@ -99,6 +99,7 @@ def _native(entry: Any, arrays: Sequence[Data]) -> Native:
     )
 
 
+@locks.compiling()
 def _linked(contents: Contents, gpu: Gpu | None) -> Executable:
     convention, _, _, native = contents
     plan = native.program.plans[0]
