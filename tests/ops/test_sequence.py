@@ -106,6 +106,17 @@ def test_windows_of_any_image_go_back_together():
         assert_array_equal(np.asarray(image), x, strict=True)
 
 
+def test_relative_positions_of_any_length():
+    graph = dsl.graph(
+        lambda table, x: ops.relative_positions(table, x.shape[0], x.shape[0]),
+        inputs=["f32[m]", "f32[n]"],
+    )
+    for length in (0, 1, 4):
+        table, at = normal(max(2 * length - 1, 0)), np.arange(length)
+        want = table[at[:, None] - at + length - 1]
+        assert_array_equal(np.asarray(graph(table, normal(length))), want, strict=True)
+
+
 @pytest.mark.parametrize(
     ("message", "function"),
     [

@@ -2,6 +2,9 @@
 
 import math
 
+import numpy as np
+
+from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite, wrapper
 from opweave.dialect.parameters import DimParameter
@@ -38,10 +41,11 @@ def relative_positions(table: Value, queries: DimParameter, keys: DimParameter) 
 
     `table` has a row for each of the `queries + keys - 1` distances.
     """
-    message = f"{table.type} must have a row for each of {queries + keys - 1} distances"
+    count = dims.maximum(queries + keys - 1, 0)
+    message = f"{table.type} must have a row for each of {count} distances"
     if not table.rank:
         raise ShapeError(message)
-    ops.require_equal(table.shape[0], queries + keys - 1, message)
+    ops.require_equal(table.shape[0], count, message)
     distances = ops.iota([queries, keys], 0) - ops.iota([queries, keys], 1)
     return ops.gather(table, distances + ops.size(keys - 1), 0)
 
@@ -72,8 +76,8 @@ def alibi_slopes(heads: int, max_bias: float = 8.0) -> Value:
     With a power of two of heads, head `h` has `2 ** (-max_bias * (h + 1) / heads)`. Any further
     heads take the slopes halfway between those.
     """
-    if not isinstance(heads, int) or heads < 1:
+    if not isinstance(heads, int | np.integer) or heads < 1:
         raise ArgumentError(f"heads must be a fixed number, at least 1, not {heads!r}")
-    whole = 1 << heads.bit_length() - 1
+    whole = 1 << int(heads).bit_length() - 1
     steps = [h + 1 if h < whole else h - whole + 0.5 for h in range(heads)]
     return ops.constant([2 ** (-max_bias * step / whole) for step in steps], DType.float32)
