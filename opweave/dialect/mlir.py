@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch_mlir import ir as ir
-from torch_mlir._mlir_libs import _mlir, _mlirDialectsIRDL, _mlirDialectsLLVM
+from torch_mlir._mlir_libs import _mlir, _mlirDialectsGPU, _mlirDialectsIRDL, _mlirDialectsLLVM
 from torch_mlir.passmanager import PassManager as PassManager
 
 # The bindings import a dialect's module whenever they wrap one of its ops. A failed import is
@@ -49,6 +49,16 @@ def active() -> Iterator[None]:
     """Makes the context current. As a decorator, `@active()` does so for a whole function."""
     with context(), ir.Location.unknown():
         yield
+
+
+def load_gpu_dialects() -> None:
+    with _creation:
+        for name in ("gpu", "memref", "nvvm", "spirv"):
+            context().get_dialect_descriptor(name)
+
+
+def gpu_object(attribute: Any) -> bytes:
+    return bytes(_mlirDialectsGPU.ObjectAttr(attribute).object)
 
 
 def load_dialect(irdl: str) -> None:

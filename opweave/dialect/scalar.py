@@ -393,7 +393,8 @@ class Rewriter:
         for node in walk([root], lambda n: () if n in self.done else n.children):
             if node not in self.done:
                 args, at = [self.done[arg] for arg in node.args], [*map(self.index, node.indices)]
-                self.done[node] = self.change(
-                    Scalar.make(node.op, node.dtype, args, node.detail, at)
-                )
+                self.done[node] = self.rebuilt(node, args, at)
         return self.done[root]
+
+    def rebuilt(self, node: Scalar, args: Sequence[Scalar], at: Index) -> Scalar:
+        return self.change(Scalar.make(node.op, node.dtype, args, node.detail, at))

@@ -55,7 +55,7 @@ def _comparison(name: str) -> Callable[[Reg, Word], Reg]:
     )
 
 
-_NEUTRAL = {"addi": 0, "subi": 0, "muli": 1, "divui": 1}
+_NEUTRAL = {"addi": 0, "subi": 0, "muli": 1, "divui": 1, "shrui": 0}
 
 
 class Reg:
@@ -265,14 +265,15 @@ class Builder:
         return ir.Operation.create(name, [], handles, regions=regions, ip=self.scopes[-1].where)
 
     @contextmanager
-    def loop(self, start: Word, stop: Word, step: int = 1) -> Iterator[Any]:
+    def loop(self, start: Word, stop: Word, step: Word = 1, lift: bool = True) -> Iterator[Any]:
         """`for i in range(start, stop, step)`. A single known trip needs no loop."""
-        if isinstance(start, int) and isinstance(stop, int) and 0 < stop - start <= step:
+        known = [x for x in (start, stop, step) if isinstance(x, int)]
+        if len(known) == 3 and len(range(*known)) == 1:
             yield start
             return
         element = _element_of(start, stop)
         op = self._with_regions("scf.for", [self.word(x, element) for x in (start, stop, step)], 1)
-        with self._inside(op, 0, [element], conditional=False) as (index,):
+        with self._inside(op, 0, [element], conditional=not lift) as (index,):
             yield index
 
     @contextmanager

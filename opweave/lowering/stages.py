@@ -5,13 +5,14 @@ from typing import Any
 from opweave.errors import ArgumentError
 from opweave.lowering import expand
 from opweave.lowering.cpu import backend as cpu
+from opweave.lowering.gpu import backend as gpu
 from opweave.lowering.linalg import launches
 from opweave.passes import canonicalize, fuse
 from opweave.passes.autodiff import functions
 from opweave.passes.registry import PASSES, register_pass
 
 # Importing these adds their passes.
-_REGISTERED = (canonicalize, cpu, expand, functions, fuse, launches)
+_REGISTERED = (canonicalize, cpu, expand, functions, fuse, gpu, launches)
 
 STAGES = {"traced": [], "fused": ["canonicalize", "fuse"], "linalg": ["to-linalg"]}
 

@@ -1,0 +1,257 @@
+"""The schedule of `ow.tiled` kernels: attention and its derivatives, in one pass over the columns.
+
+A workgroup has a tile of rows. For each block of columns it makes the *pairs* (the scores), and
+*mixes* weights made from them into its results. Weights are relative to the largest score so
+far, and all that was summed is scaled down when a larger one comes: the online softmax.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from opweave import dims
+from opweave.dialect import scalar
+from opweave.dialect.scalar import Loop, Memory, Scalar
+from opweave.dims import Size
+from opweave.dtypes import DType
+from opweave.errors import IRError
+from opweave.lowering.builder import Variable
+from opweave.lowering.elementary import EXPANSIONS
+from opweave.lowering.gpu import shapes
+from opweave.lowering.gpu.folding import butterfly, combine, tree
+from opweave.lowering.gpu.frame import Frame, Phases
+from opweave.lowering.gpu.sites import Site, below
+from opweave.lowering.gpu.tensor_cores import Warpgroups, Warps
+from opweave.lowering.gpu.tiles import Engine, MultiplyAdds, Operand, Panel, Totals
+from opweave.lowering.steps import is_contraction
+from opweave.passes.kernel import Kernel, Stage, extent_of
+from opweave.runtime.gpu.target import Target
+
+THREADS = 128
+
+
+@dataclass(frozen=True)
+class _Contraction:
+    stage: Stage
+    by_row: Operand
+    other: Operand
+
+    def narrowed(self) -> "_Contraction":
+        return _Contraction(self.stage, self.by_row.narrowed(), self.other.narrowed())
+
+
+@dataclass(frozen=True)
+class _Parts:
+    row: Loop
+    column: Loop
+    pairs: list[_Contraction]
+    mixes: list[_Contraction]
+    top: Stage | None
+    sums: list[Stage]
+    stores: list[Stage]
+
+
+def _parts(kernel: Kernel) -> _Parts:
+    row, reductions = kernel.shared[-1], [stage for stage in kernel.stages if stage.inner]
+    column = reductions[-1].inner[0] if reductions else row
+    pairs, mixes, tops, sums = list[_Contraction](), list[_Contraction](), [], []
+    results = {stage.target for stage in reductions}
+    for stage in reductions:
+        own = tuple(loop for loop in stage.outer if loop not in kernel.shared)
+        if len(own) == len(stage.inner) == 1 and is_contraction(stage):
+            a, b = stage.value.args
+            reads_results = any(x.detail in results for x in scalar.walk([b]) if x.op == "load")
+            a, b = (b, a) if row in b.loops or own[0] in a.loops or reads_results else (a, b)
+            found = _Contraction(
+                stage, Operand(a, (row,), stage.inner), Operand(b, own, stage.inner)
+            )
+            (pairs if own == (column,) else mixes).append(found)
+        elif not own and stage.inner == (column,):
+            (tops if stage.combine == "arith.maximumf" else sums).append(stage)
+    stores = [stage for stage in kernel.stages if not stage.inner]
+    if (
+        len(pairs + mixes) + len(tops[:1] + sums) != len(reductions)
+        or not mixes
+        or any(stage.combine != "arith.addf" for stage in sums)
+        or any(column in stage.loops for stage in stores)
+    ):
+        raise IRError("on a GPU, ow.tiled must be attention or a derivative of it")
+    return _Parts(row, column, pairs, mixes, tops[0] if tops else None, sums, stores)
+
+
+def _engine(parts: _Parts, target: Target) -> tuple[_Parts, int, int, Callable[[Frame], Engine]]:
+    """The operands as the engine takes them, its rows, its most columns, and the engine."""
+    pairs, mixes = ([x.narrowed() for x in found] for found in (parts.pairs, parts.mixes))
+    dtype, *others = {x.by_row.value.dtype for x in pairs} | {
+        x.other.value.dtype for x in pairs + mixes
+    }
+    if dtype.is_half() and not others and target.architecture >= 80:
+        kind = Warpgroups if target.architecture == 90 else Warps
+        mixes = [
+            _Contraction(a.stage, a.by_row, b.other)
+            for a, b in zip(parts.mixes, mixes, strict=True)
+        ]
+        narrow = _Parts(parts.row, parts.column, pairs, mixes, parts.top, parts.sums, parts.stores)
+        return narrow, 64, 128 // len(mixes), lambda frame: kind(frame, dtype, 64)
+    wide = parts.mixes[0].stage.target.dtype
+    room = target.shared_bytes // (32 * wide.size_in_bytes)  # For the panels' lengths together.
+    rows = (
+        64 if room >= 256 and shapes.typical(parts.row.extent) > 32 else 32 if room >= 128 else 16
+    )
+    widest = 128 // len(mixes) if room >= 512 else 64 if room >= 256 else 32
+    return parts, rows, widest, lambda frame: MultiplyAdds(frame, wide, rows, lanes=8, depth=32)
+
+
+def schedule_attention(phases: Phases, kernel: Kernel) -> None:
+    parts, rows, widest, engine = _engine(_parts(kernel), phases.target)
+    widths = [extent_of(mix.other.loops) for mix in parts.mixes]
+    width = dims.maximum(widths[0], widths[-1])
+    fewest = 64 if parts.pairs and parts.pairs[0].other.value.dtype.is_half() else 32
+    columns = min(max(shapes.power_of_two(shapes.typical(width)), fewest), widest)
+    *batch, row = kernel.shared
+    blocks = dims.ceil_divide(row.extent, rows)
+    with (
+        phases.phase(THREADS) as frame,
+        frame.tasks([blocks, extent_of(batch), dims.ceil_divide(width, columns)]) as (y, which, x),
+    ):
+        # Under a causal mask the last rows take longest, so they start first.
+        first_row = (blocks - 1 - y if kernel.band and kernel.band.low is None else y) * rows
+        base = frame.along(batch, which)[0]
+        tile = _Tile(engine(frame), parts, base, first_row, x * columns, columns)
+        low, high, depth = 0, parts.column.extent, tile.engine.depth
+        if (band := kernel.band) and band.low is not None:
+            low = dims.maximum(first_row + band.low, 0)
+        if band and band.high is not None:
+            high = dims.maximum(dims.minimum(first_row + rows + band.high, high), 0)
+        count = dims.ceil_divide(parts.column.extent, depth)
+        with frame.loop(count, dims.quotient(low, depth), dims.ceil_divide(high, depth)) as block:
+            tile.take(block * depth)
+        tile.store()
+
+
+class _Tile:
+    def __init__(
+        self, engine: Engine, parts: _Parts, base: Site, row: Size, column: Size, columns: int
+    ) -> None:
+        self.engine, self.frame, self.parts, self.base = engine, engine.frame, parts, base
+        self.first_row, self.first_column, self.columns = row, column, columns
+        self.rows = [base | site for site in engine.row_sites([parts.row], row)]
+        self.mixed = [engine.zeros(columns) for _ in parts.mixes]
+        self.running: dict[Memory, list[Variable]] = {
+            stage.target: [
+                self.frame.code.variable(self.frame.scalar(stage.initial)) for _ in self.rows
+            ]
+            for stage in filter(None, [parts.top, *parts.sums])
+            if stage.initial is not None
+        }
+
+    def _pair(self, pair: _Contraction, first: Size) -> list[list[Scalar]]:
+        engine, totals = self.engine, self.engine.zeros(self.engine.depth)
+        a = engine.panel("rows", engine.rows, pair.by_row.along_depth, self._pieces)
+        b = engine.panel("columns", engine.depth, pair.other.along_depth)
+        with self.frame.loop(dims.ceil_divide(extent_of(pair.other.depth), engine.depth)) as step:
+            fetches = [
+                engine.fetch(a, pair.by_row, self.base, self.first_row, step * engine.depth),
+                engine.fetch(b, pair.other, self.base, first, step * engine.depth),
+            ]
+            self._multiply(fetches, [(a, b)], totals)
+        return engine.results(totals)
+
+    def _multiply(
+        self,
+        fetches: Sequence[Callable[[], None]],
+        panels: Sequence[tuple[Panel, Panel]],
+        totals: Totals,
+    ) -> None:
+        for finish in fetches:
+            finish()
+        self.engine.commit()
+        self.engine.publish()
+        for a, b in panels:
+            self.engine.multiply(a, b, totals)
+        self.engine.wait(totals)
+        self.frame.code.barrier()
+
+    @property
+    def _pieces(self) -> int:
+        """A weight is the sum of two halves, so that tensor cores lose little of an f32."""
+        return 2 if self.engine.dtype.is_half() else 1
+
+    def _terms(self, value: Scalar, sites: Sequence[Site], fill: float) -> list[Scalar]:
+        return [scalar.select(x.inside([self.parts.column]), x(value), fill) for x in sites]
+
+    def take(self, first: Size) -> None:
+        """Takes in the block of columns that starts at `first`."""
+        frame, engine, parts = self.frame, self.engine, self.parts
+        pairs = {pair.stage.target: self._pair(pair, first) for pair in parts.pairs}
+        columns = engine.column_sites([parts.column], first, engine.depth)
+        cells = [
+            [
+                (row | column).holding({x: values[i][j] for x, values in pairs.items()})
+                for j, column in enumerate(columns)
+            ]
+            for i, row in enumerate(self.rows)
+        ]
+        if parts.top:
+            cells = [self._raise_top(parts.top, i, sites) for i, sites in enumerate(cells)]
+        for stage, (i, sites) in itertools.product(parts.sums, enumerate(cells)):
+            total, terms = self.running[stage.target][i], self._terms(stage.value, sites, 0)
+            total.set(tree(stage.combine, [total.get(), *frame.scalars(terms)]))
+        for mix, totals in zip(parts.mixes, self.mixed, strict=True):
+            self._mix(mix, totals, cells, first)
+
+    def _raise_top(self, stage: Stage, i: int, sites: Sequence[Site]) -> list[Site]:
+        frame, dtype, top = self.frame, stage.target.dtype, self.running[stage.target][i]
+        own = tree(stage.combine, frame.scalars(self._terms(stage.value, sites, -float("inf"))))
+        found, before = butterfly(frame, stage.combine, own, dtype, self.engine.lanes)[0], top.get()
+        top.set(after := combine(stage.combine, before, found))
+        old, new = frame.held(before, dtype), frame.held(after, dtype)
+        shift = old - scalar.select(new.eq(-float("inf")), 0, new)
+        factor = frame.scalar(EXPANSIONS["math.exp nonpositive"](shift))
+        scaled = [self.running[each.target][i] for each in self.parts.sums]
+        for total in (*scaled, *(x for totals in self.mixed for x in totals[i])):
+            total.set(frame.code.apply("arith.mulf", total.get(), factor))
+        return [site.holding({stage.target: new}) for site in sites]
+
+    def _mix(self, mix: _Contraction, totals: Totals, cells: list[list[Site]], first: Size) -> None:
+        frame, engine = self.frame, self.engine
+        a = engine.panel("rows", engine.rows, True, self._pieces)
+        b = engine.panel("columns", self.columns, mix.other.along_depth)
+        fetch = engine.fetch(b, mix.other, self.base, self.first_column, first)
+        starts, run = engine.own_columns(engine.depth)
+        places = [(y, x + i) for y in engine.own_rows() for x in starts for i in range(run)]
+        weights = self._terms(mix.by_row.value, [*itertools.chain(*cells)], 0)
+        for piece in map(a.buffer, range(self._pieces)):
+            rounded = [x.convert(engine.dtype) for x in weights]
+            offsets = [engine.offset(piece, *place) for place in places]
+            frame.write(a.memory, dict(zip(offsets, frame.scalars(rounded), strict=True)))
+            if engine.dtype.is_half():
+                lost = (x - y.convert(DType.float32) for x, y in zip(weights, rounded, strict=True))
+                weights = [scalar.select(x.eq(x), x, 0) for x in lost]
+        self._multiply([fetch], [(a.buffer(i), b) for i in range(self._pieces)], totals)
+
+    def store(self) -> None:
+        frame, engine, parts = self.frame, self.engine, self.parts
+        rows = self.rows
+        for stage in filter(None, [parts.top, *parts.sums]):
+            dtype, lanes = stage.target.dtype, 1 if stage is parts.top else engine.lanes
+            found = (
+                butterfly(frame, stage.combine, x.get(), dtype, lanes)[0]
+                for x in self.running[stage.target]
+            )
+            rows = [
+                row.holding({stage.target: frame.held(x, dtype)})
+                for row, x in zip(rows, found, strict=True)
+            ]
+        remaining = list(parts.stores)
+        for mix, totals in zip(parts.mixes, self.mixed, strict=True):
+            columns = engine.column_sites(mix.other.loops, self.first_column, self.columns)
+            sites = [
+                (row | column).holding({mix.stage.target: value})
+                for row, values in zip(rows, engine.results(totals), strict=True)
+                for column, value in zip(columns, values, strict=True)
+            ]
+            frame.store([x for x in remaining if mix.other.loops[0] in x.loops], sites)
+            remaining = [x for x in remaining if mix.other.loops[0] not in x.loops]
+        lane = frame.split(frame.thread, [0, engine.lanes])[1]
+        frame.store(remaining, rows, only=below(lane + self.first_column, 1))

@@ -1,0 +1,206 @@
+"""Kernels for Vulkan: their memory accesses, and arithmetic that its drivers leave loose."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from opweave.dialect import mlir
+from opweave.dialect.mlir import ir
+from opweave.dtypes import DType
+from opweave.lowering.builder import Reg, Variable, Word, bytes_of, vector_of
+from opweave.lowering.gpu import spirv
+from opweave.lowering.gpu.code import Code, Place, bits_of, resize
+from opweave.runtime.gpu.target import Target
+
+_PUSH_CONSTANTS, _WORKGROUP = 7, 3  # MLIR's numbers for these storage classes.
+_ATOMICS = {
+    "arith.addi": "spirv.AtomicIAdd",
+    "arith.maxsi": "spirv.AtomicSMax",
+    "arith.addf": "spirv.EXT.AtomicFAdd",
+}
+_ARITHMETIC = {
+    "i8": "shaderInt8",
+    "i16": "shaderInt16",
+    "f16": "shaderFloat16",
+    "f64": "shaderFloat64",
+}
+_STORAGE = {"i8": "storageBuffer8BitAccess", "i16": "storageBuffer16BitAccess"}
+
+
+class _Variable(Variable):
+    def get(self) -> Reg:
+        return self.code.effect("spirv.Load", [self.slot], self.element)
+
+    def set(self, value: Word) -> None:
+        self.code.effect("spirv.Store", [self.slot, self.code.word(value, self.element)])
+
+
+class VulkanCode(Code):
+    """Tensors are reached by address, so no limit on bindings applies to them."""
+
+    def __init__(self, module: Any, name: str, threads: int, target: Target) -> None:
+        super().__init__(module, name, threads, target, [f"memref<3xi64, {_PUSH_CONSTANTS}>"])
+        self.needs: set[str] = set()
+        self._elements: set[str] = set()
+        self.parameters = [
+            self.effect("memref.load", [self.args[0], self.subscript(i)], "i64") for i in range(3)
+        ]
+
+    def _create(self, scope: Any, name: str, operands: Sequence[Reg], *rest: Any) -> Any:
+        self._elements.add(rest[0])
+        return super()._create(scope, name, operands, *rest)
+
+    def finish(self) -> None:
+        super().finish()
+        self.needs |= {_ARITHMETIC[x] for x in self._elements & _ARITHMETIC.keys()}
+        spirv.describe(self.unit, self.function, self.threads, self.needs, self.target)
+
+    def variable(self, initial: Word, element: str = "i64", lanes: int = 0) -> Variable:
+        element = initial.element if isinstance(initial, Reg) else element
+        attributes = {"storage_class": mlir.attribute("#spirv.storage_class<Function>")}
+        pointer, entry = f"!spirv.ptr<{element}, Function>", self.scopes[0]
+        slot = self._create(entry, "spirv.Variable", [], pointer, 0, attributes)
+        slot.handle.owner.move_before(entry.block.operations[0])
+        made = _Variable(self, slot, element, 0)
+        made.set(initial)
+        return made
+
+    def exchange(self, value: Reg, distance: int) -> Reg:
+        self.needs.add(spirv.SHUFFLES)
+        return super().exchange(value, distance)
+
+    def subscript(self, index: Word) -> Reg:
+        return self.word(index, "i32").to("index", "arith.index_cast")
+
+    def _shared(self, element: str, count: int, start: int) -> Reg:
+        kind = f"memref<{count}x{_stored(element)}, {_WORKGROUP}>"
+        self.shared_bytes = start + count * bytes_of(_stored(element))
+        attributes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
+        return self._create(self.scopes[0], "memref.alloc", [], kind, 0, attributes)  # type: ignore[no-any-return]
+
+    def load(self, place: Place, index: Word, fixed: int = 0, count: int = 1) -> list[Reg]:
+        if not place.is_shared:
+            return super().load(place, index, fixed, count)
+        slots = [self.subscript(index + fixed + i) for i in range(count)]
+        found = [
+            self.effect("memref.load", [place.start, x], _stored(place.element)) for x in slots
+        ]
+        return [x.to(place.element, "arith.trunci") for x in found]
+
+    def store(self, place: Place, index: Word, fixed: int, values: Sequence[Reg]) -> None:
+        if not place.is_shared:
+            return super().store(place, index, fixed, values)
+        for slot, value in zip(itertools.count(fixed), values):
+            stored = value.to(_stored(place.element), "arith.extui")
+            self.effect("memref.store", [stored, place.start, self.subscript(index + slot)])
+
+    def _pointer(self, address: Reg, word: str, lanes: int = 0) -> Reg:
+        self.needs |= {_STORAGE[word]} if word in _STORAGE else set()
+        kind = f"!spirv.ptr<{vector_of(word, lanes)}, PhysicalStorageBuffer>"
+        return self.effect("spirv.ConvertUToPtr", [address], kind)
+
+    def _load(self, place: Place, index: Word, fixed: int, word: str, lanes: int) -> Reg:
+        pointer = self._pointer(self.address(place, index, fixed), word, lanes)
+        return self.effect("spirv.Load", [pointer], word, lanes, **_aligned(word, lanes))
+
+    def _store(self, place: Place, index: Word, fixed: int, value: Reg) -> None:
+        pointer = self._pointer(self.address(place, index, fixed), value.element, value.lanes)
+        self.effect("spirv.Store", [pointer, value], **_aligned(value.element, value.lanes))
+
+    def has_atomic(self, how: str, element: str) -> bool:
+        has_floats = "shaderBufferFloat32AtomicAdd" in self.target.features
+        return element in ("i32", "i64") or (element == "f32" and has_floats)
+
+    def _atomic(self, name: str, address: Reg, values: Sequence[Reg], *semantics: str) -> Reg:
+        element = values[0].element
+        self.needs |= {
+            "i32": set(),
+            "i64": {"shaderBufferInt64Atomics"},
+            "f32": {"shaderBufferFloat32AtomicAdd"},
+        }[element]
+        attributes = dict.fromkeys(semantics, mlir.attribute("#spirv.memory_semantics<None>"))
+        attributes["memory_scope"] = mlir.attribute("#spirv.scope<Device>")
+        return self.effect(name, [self._pointer(address, element), *values], element, **attributes)
+
+    def atomic(self, how: str, address: Reg, value: Reg) -> None:
+        self._atomic(_ATOMICS[how], address, [value], "semantics")
+
+    def compare_exchange(self, address: Reg, expected: Reg, new: Reg) -> Reg:
+        semantics = "equal_semantics", "unequal_semantics"
+        return self._atomic("spirv.AtomicCompareExchange", address, [new, expected], *semantics)
+
+    def math(self, name: str, *operands: Reg) -> Reg:
+        x = operands[0]
+        if name == "math.copysign":
+            sign = 1 << int(x.element[1:]) - 1
+            bits = (bits_of(x) & sign - 1) | (bits_of(operands[1]) & sign)
+            return bits.to(x.element, "arith.bitcast")
+        if name == "math.trunc":
+            return self.math(
+                "math.copysign", self.apply("math.floor", self.apply("math.absf", x)), x
+            )
+        if name == "math.fma" and not self.target.fuses_fma:
+            return self._exact_fma(*operands)
+        return self.apply(name, *operands)
+
+    def _exact_fma(self, a: Reg, b: Reg, c: Reg) -> Reg:
+        """Elementary functions rely on the low bits of a product."""
+        if a.element == "f32" and "shaderFloat64" in self.target.features:
+            a, b, c = (x.to("f64", "arith.extf") for x in (a, b, c))
+            return self.apply("arith.addf", self.apply("arith.mulf", a, b), c).to(
+                "f32", "arith.truncf"
+            )
+        add, subtract, multiply = (
+            lambda x, y, name=name: self.apply(f"arith.{name}f", x, y)
+            for name in ("add", "sub", "mul")
+        )
+
+        def halves(x: Reg) -> tuple[Reg, Reg]:
+            high = (bits_of(x) & -(2 ** (12 if x.element == "f32" else 27))).to(
+                x.element, "arith.bitcast"
+            )
+            return high, subtract(x, high)
+
+        # Dekker's product and Knuth's sum each give their own rounding error.
+        product = multiply(a, b)
+        error = self.apply("arith.negf", product)
+        for x, y in itertools.product(halves(a), halves(b)):
+            error = add(error, multiply(x, y))
+        rounded = add(product, c)
+        taken = subtract(rounded, product)
+        error = add(add(subtract(product, subtract(rounded, taken)), subtract(c, taken)), error)
+        is_exact = self.compare("arith.cmpf", "ueq", error, self.constant(0, a.element))
+        return self.select(is_exact, rounded, add(rounded, error))
+
+    # Drivers may flush f16's subnormals and round toward zero, so these convert by hand.
+    def from_half(self, bits: Reg, dtype: DType) -> Reg:
+        if dtype is DType.bfloat16:
+            return super().from_half(bits, dtype)
+        wide = bits.to("i32", "arith.extui")
+        size, unit = wide & 0x7FFF, self.constant(0x33800000, "f32")  # 2 ** -24
+        tiny = bits_of(self.apply("arith.mulf", size.to("f32", "arith.sitofp"), unit))
+        bias = self.select(size >= 0x7C00, self.constant(224 << 23, "i32"), 112 << 23)
+        found = self.select(size < 0x400, tiny, (size << 13) + bias)
+        return (found | ((wide & 0x8000) << 16)).to("f32", "arith.bitcast")
+
+    def to_half(self, x: Reg, dtype: DType) -> Reg:
+        if dtype is DType.bfloat16:
+            return super().to_half(x, dtype)
+        size, half = bits_of(x) & 0x7FFFFFFF, 0x3F000000  # Adding 0.5 rounds to units of 2 ** -24.
+        tiny = self.apply("arith.addf", size.to("f32", "arith.bitcast"), self.constant(half, "f32"))
+        normal = (size - (112 << 23) + ((size >> 13) & 1) + 0xFFF) >> 13
+        found = self.select(size < 113 << 23, bits_of(tiny) - half, self.minimum(normal, 0x7C00))
+        found = self.select(size > 0x7F800000, 0x7E00, found)
+        return resize(found | ((bits_of(x) >> 16) & 0x8000), "i16")  # type: ignore[no-any-return]
+
+
+def _stored(element: str) -> str:
+    """Narrow integers in shared memory would be packed, and written by atomics."""
+    return "i32" if element in ("i8", "i16") else element
+
+
+def _aligned(word: str, lanes: int) -> dict[str, Any]:
+    return {
+        "memory_access": mlir.attribute("#spirv.memory_access<Aligned>"),
+        "alignment": mlir.integer(bytes_of(word) * max(lanes, 1), 32),
+    }
