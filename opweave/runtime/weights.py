@@ -3,11 +3,12 @@
 Forms are found by the contents of their source arrays, and live while an executable holds them.
 """
 
+import mmap
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -29,16 +30,25 @@ _lock = threading.RLock()
 def _digest(array: Data) -> tuple[Any, ...]:
     flipped = array.flags.f_contiguous and not array.flags.c_contiguous
     contents = row_major(array.T if flipped else array).reshape(-1).view(np.uint8)
-    return array.dtype.name, array.shape, flipped, xxhash.xxh3_128_digest(contents.data)
+    digest = xxhash.xxh3_128_digest(contents.data)
+    _release_pages(array)
+    return array.dtype.name, array.shape, flipped, digest
 
 
-def _is_read_only_mapping(array: Data) -> bool:
-    owner: Any = array
+def _read_only_mapping(array: Data) -> mmap.mmap | None:
+    """The mapped file that `array` is a plain part of."""
+    owner, read_only = cast(Any, array), False
     while isinstance(owner, np.ndarray):
-        if isinstance(owner, np.memmap):
-            return owner.mode == "r" and array.flags.c_contiguous and array.flags.aligned
+        read_only = isinstance(owner, np.memmap) and owner.mode == "r"
         owner = owner.base
-    return False
+    plain = array.flags.c_contiguous and array.flags.aligned and array.size
+    return owner if read_only and plain and isinstance(owner, mmap.mmap) else None
+
+
+def _release_pages(array: Data) -> None:
+    """Leaves a file's pages to the system's cache, or a packed weight would be resident twice."""
+    if (mapping := _read_only_mapping(array)) is not None:
+        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,7 @@ class Weight:
 
         def copy() -> Data:
             data = self.original()
-            return data if _is_read_only_mapping(data) and data.size else aligned_copy(data)
+            return aligned_copy(data) if _read_only_mapping(data) is None else data
 
         return _stored(self.digest, copy)
 
@@ -115,4 +125,12 @@ def prepared(
 ) -> Data | Resident:
     """What `prepare` makes of `sources`. Equal recipes compute the same."""
     key = (recipe, gpu, *(source.digest for source in sources))
-    return _stored(key, lambda: in_place(prepare(*(source.original() for source in sources))))
+
+    def make() -> Data | Resident:
+        originals = [source.original() for source in sources]
+        form = in_place(prepare(*originals))
+        for original in originals:
+            _release_pages(original)
+        return form
+
+    return _stored(key, make)

@@ -1,0 +1,61 @@
+"""Generate text with a Llama or Qwen2 model in a GGUF file."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+
+from opweave.errors import DeviceError
+
+_SAMPLING = ("temperature", "top_k", "top_p", "seed")
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a .gguf file")
+    add("--prompt", metavar="TEXT", help="without it, each line of input is a turn of one chat")
+    style = parser.add_mutually_exclusive_group().add_argument
+    style("--system", metavar="TEXT", help="the system message of the chat")
+    style("--raw", action="store_true", help="continue the text, without the chat template")
+    add("--max-tokens", type=int, default=512, metavar="N", help="for each reply (default: 512)")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end a reply before this")
+    add("--context", type=int, metavar="N", help="the most tokens in all (default: the file's)")
+    add("--device", default="cpu", help="cpu (default), vulkan or cuda, with an optional :id")
+    add("--activations", choices=["int8", "float"], default="int8", help="default: int8")
+    add = parser.add_argument_group("sampling", "With none of these, it is greedy.").add_argument
+    add("--temperature", type=float, metavar="T", help="divides the logits (default: 1)")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="keep the fewest tokens with probability P")
+    add("--seed", type=int, metavar="N", help="makes the text repeatable")
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\n")
+
+
+def run(options: argparse.Namespace) -> None:
+    try:
+        from opweave.frontends import gguf
+    except ModuleNotFoundError as error:
+        sys.exit(f"opweave: generate needs the package {error.name}: install the gguf extra")
+    given = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
+    sampling = gguf.Sampling(**given) if given else gguf.Sampling(temperature=0)
+    try:
+        model = gguf.Model(options.model, options.device, options.context, options.activations)
+    except DeviceError as error:
+        raise gguf.ModelError(f"{error.message}. {error.hint}".strip()) from None
+    chats = options.system is not None or (model.chat_template and not options.raw)
+    respond = gguf.Chat(model, options.system).reply if chats else model.generate
+    try:
+        for prompt in _turns() if options.prompt is None else [options.prompt]:
+            for piece in respond(prompt, options.max_tokens, sampling, options.stop):
+                print(piece, end="", flush=True)
+            print(flush=True)
+            if len(model.cached) == model.context:
+                print(f"opweave: the context of {model.context} tokens is full", file=sys.stderr)
+    except KeyboardInterrupt:
+        sys.exit(130)

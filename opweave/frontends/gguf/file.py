@@ -1,0 +1,159 @@
+"""A GGUF file's metadata and tensors, checked. Tensors are views of a read-only mapping."""
+
+import itertools
+import math
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import gguf
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+from gguf import GGUFValueType
+
+from opweave.dsl import QuantizationEncoding
+from opweave.errors import OpweaveError
+
+Kind = TypeVar("Kind")
+
+_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_BLOCKS = {encoding.name: encoding for encoding in QuantizationEncoding if encoding.is_gguf}
+
+
+class ModelError(OpweaveError, ValueError):
+    """A model file, or what is asked of it, cannot be used. The message is one line."""
+
+    def __str__(self) -> str:
+        return " ".join(self.message.splitlines())
+
+
+class Tensor(NamedTuple):
+    """`data` is floats or, with an `encoding`, the bytes of each row's blocks."""
+
+    shape: tuple[int, ...]
+    data: npt.NDArray[Any]
+    encoding: QuantizationEncoding | None
+
+
+def _strings(data: memoryview, start: int, count: int) -> Iterator[tuple[int, int]]:
+    """Where each of `count` strings starts and ends."""
+    for _ in range(count):
+        first, start = start + 8, start + 8 + struct.unpack_from("<Q", data, start)[0]
+        yield first, start
+
+
+class _Reader(gguf.GGUFReader):
+    """The package's reader, with bounds, and with each list as a single part.
+
+    As it comes, it makes two NumPy arrays for each token, which takes seconds and hundreds of MB.
+    """
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
+            raise EOFError
+        if self.byte_order == "S":
+            raise ValueError("it is big-endian")
+        return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        item, count = GGUFValueType(self._get(orig_offs, "<u4")[0]), self._get(orig_offs + 4, "<u8")
+        start = end = orig_offs + 12
+        if item == GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        if item == GGUFValueType.STRING:
+            for _, end in _strings(self.data.data, start, int(count[0])):
+                if end > len(self.data):
+                    raise EOFError
+            items = self._get(start, np.uint8, end - start)
+        else:
+            items = self._get(start, self.gguf_scalar_to_np[item], count[0])
+        return 12 + items.nbytes, [count, items], [1], [GGUFValueType.ARRAY, item]
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        self.tensor_fields = fields  # `ModelFile` reads them, to name the tensor that is wrong.
+
+
+def _contents(field: gguf.ReaderField) -> Any:
+    if field.types[0] != GGUFValueType.ARRAY:
+        return field.contents()
+    *_, count, items = field.parts
+    if field.types[1:] != [GGUFValueType.STRING]:
+        return items.tolist()
+    text = items.data
+    return [str(text[a:b], "utf-8", "replace") for a, b in _strings(text, 0, int(count[0]))]
+
+
+class ModelFile:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        with open(path, "rb") as file:
+            if not b"GGUF".startswith(magic := file.read(4)) or not magic:
+                raise self.error("it is not a GGUF file")
+        try:
+            self._reader = _Reader(path)
+        except (EOFError, struct.error):
+            raise self.error("it is truncated: it ends inside its metadata") from None
+        except (ValueError, KeyError, RecursionError) as error:
+            raise self.error(f"its metadata cannot be read: {error}") from None
+        if (parts := self.get("split.count", int, 1)) > 1:
+            raise self.error(f"it is one of {parts} parts: join them with llama-gguf-split --merge")
+        self.tensors: dict[str, Tensor] = {}
+        spans = sorted(self._add_tensor(field) for field in self._reader.tensor_fields)
+        for (_, end, name), (start, _, following) in itertools.pairwise(spans):
+            if end > start:
+                raise self.error(f"the size of tensor {name!r} makes it overlap {following!r}")
+
+    def error(self, cause: str) -> ModelError:
+        return ModelError(f"cannot use {self.path}: {cause}")
+
+    def has(self, key: str) -> bool:
+        return key in self._reader.fields
+
+    def get(self, key: str, kind: type[Kind], default: Kind | None = None) -> Kind:
+        """A value of the metadata. Without a `default`, it must be there."""
+        try:
+            value = _contents(self._reader.fields[key]) if self.has(key) else default
+        except UnicodeDecodeError:
+            raise self.error(f"its {key} is not UTF-8") from None
+        if value is None:
+            raise self.error(f"its metadata has no {key}")
+        if not isinstance(value, kind):
+            raise self.error(f"its {key} is of type {type(value).__name__}, not {kind.__name__}")
+        return value
+
+    def items(self, key: str, kind: type[Kind], count: int | None = None) -> list[Kind]:
+        """A list in the metadata."""
+        values = self.get(key, list)
+        if values and not isinstance(values[0], kind):
+            raise self.error(f"its {key} is not a list of {kind.__name__}")
+        if count is not None and len(values) != count:
+            raise self.error(f"its {key} has {len(values)} entries, not {count}")
+        return values
+
+    def _add_tensor(self, field: gguf.ReaderField) -> tuple[int, int, str]:
+        """Returns where the tensor lies in the file, and its name."""
+        name, (*_, sizes, (number,), (offset,)) = field.name, field.parts
+        shape = tuple(reversed(sizes.tolist()))
+        kind = {int(k): k.name for k in gguf.GGMLQuantizationType}.get(number, f"number {number}")
+        if kind not in _FLOATS and kind not in _BLOCKS:
+            known = ", ".join([*_FLOATS, *_BLOCKS])
+            raise self.error(f"tensor {name!r} has the encoding {kind}; opweave reads {known}")
+        if name in self.tensors or not shape or 0 in shape:
+            raise self.error(f"tensor {name!r} is empty, or listed twice")
+        stored, dtype = shape, np.dtype(_FLOATS.get(kind, np.uint8))
+        if encoding := _BLOCKS.get(kind):
+            blocks, rest = divmod(shape[-1], encoding.elements_per_block)
+            if rest:
+                raise self.error(f"tensor {name!r} has rows of {shape[-1]}: not whole {kind} blocks")
+            stored = (*shape[:-1], blocks * encoding.block_size)
+        start, whole = int(self._reader.data_offset) + int(offset), self._reader.data
+        if (end := start + math.prod(stored) * dtype.itemsize) > len(whole):
+            raise self.error(
+                f"it is truncated: tensor {name!r} ends at byte {end}, and the file at {len(whole)}"
+            )
+        self.tensors[name] = Tensor(shape, whole[start:end].view(dtype).reshape(stored), encoding)
+        return start, end, name
