@@ -71,7 +71,17 @@ def own_speed(path, repeats):
 def compare_speed(path, options):
     """Takes turns, so that a slow spell of the machine falls on both."""
     ours, theirs, threads = [], {}, options.threads
-    command = [options.llama_cpp / "llama-bench", "-m", path, "-t", threads, "-ngl", 0, "-o", "json"]
+    command = [
+        options.llama_cpp / "llama-bench",
+        "-m",
+        path,
+        "-t",
+        threads,
+        "-ngl",
+        0,
+        "-o",
+        "json",
+    ]
     command += ["-p", PROMPT, "-n", DECODED, "-r", options.repeats]
     in_worker(own_speed, path, 0, threads=threads)  # Warms the cache of compiled code.
     for flash_attention in ("on", "off"):

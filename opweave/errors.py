@@ -14,6 +14,8 @@ _NOT_THE_USERS = (
     *(os.path.dirname(path) + os.sep for path in (__file__, optree.__file__)),
     contextlib.__file__,
 )
+# Models of ours count as programs, so that their cached code does not depend on who calls them.
+_MODELS = os.path.join(os.path.dirname(__file__), "frontends", "gguf", "")
 
 
 class Source(NamedTuple):
@@ -34,6 +36,8 @@ def user_source() -> Source | None:
     """The innermost running line outside opweave."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+        if frame.f_code.co_filename.startswith(_MODELS):
+            break
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else None
 

@@ -1,206 +1,117 @@
 """GGUF's block formats: how the weights of a block follow from its bytes.
 
-A weight is `scale * (level - bias) + offset`, with an unsigned level. A block is a few f16 units
-and a payload. Each decoder is written once, and reads a block either as the file has it, a level at
-a time, or from a panel, four levels at a time.
+A weight is `scale * (level - bias) + offset`, with an unsigned level. A block has an f16 unit for
+the scale, and perhaps one for the offset. It holds one step of 32 weights or, in the K formats,
+eight. There each step has two small factors: for the two units, or for the scales of its halves.
 """
 
-import functools
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TypeAlias
 
 from opweave.dialect import scalar
 from opweave.dialect.scalar import Scalar
 from opweave.dims import Size
 from opweave.dtypes import DType
 
-EACH_BYTE = 0x01010101
+STEP = 32
+
+Bytes: TypeAlias = Callable[[Size], Scalar]  # Gives a byte of one block, as an i32.
+Parts: TypeAlias = Callable[[Size], Scalar]  # Gives a block's units, or a step's factors.
 
 
 def _i32(number: Size) -> Scalar | int:
     return number if isinstance(number, int) else scalar.index(number).convert(DType.int32)
 
 
-def _joined(parts: list[Scalar], bits: int) -> Scalar:
-    return functools.reduce(operator.or_, (x << bits * i if i else x for i, x in enumerate(parts)))
+@dataclass(frozen=True)
+class Plane:
+    """Some `bits` of each level. Each `run` of bytes gives all its lowest fields, then the next."""
 
+    start: int
+    bits: int
+    run: int
+    flipped: int = 0  # Makes a signed level unsigned.
 
-class Block(Protocol):
-    """Positions are in bytes from the start of the payload, and integers are i32."""
-
-    @property
-    def ones(self) -> int:
-        """A 1 in each byte that `run` fills."""
-
-    def unit(self, number: int) -> Scalar:
-        """One of the f16 units."""
-
-    def byte(self, at: Size) -> Scalar:
-        """One byte."""
-
-    def run(self, at: Size) -> Scalar:
-        """The bytes that hold a level each."""
-
-    def flags(self, position: Size) -> Scalar:
-        """For each level, its bit of the payload's first word."""
-
-
-class Weights(NamedTuple):
-    levels: Scalar
-    scale: Scalar
-    offset: Scalar | None = None
+    def field(self, block: Bytes, position: Size) -> Scalar:
+        per_run = self.run * 8 // self.bits
+        packed = block(self.start + position // per_run * self.run + position % self.run)
+        if self.bits == 8:
+            return packed ^ self.flipped
+        return (packed >> _i32(position % per_run // self.run * self.bits)) & (1 << self.bits) - 1
 
 
 @dataclass(frozen=True)
 class Format:
-    decode: Callable[[Block, Size], Weights]
-    weights: int
-    words: int  # Of 32 bits, in the payload.
-    units: int = 1
-    bias: int = 0
-    group: int = 32  # How many weights share a scale.
-    has_flags: bool = False
-    has_wide_levels: bool = False  # Whether a level can exceed 127.
-    units_last: bool = False
-
-    @property
-    def size(self) -> int:
-        return 2 * self.units + 4 * self.words
+    size: int
+    planes: tuple[Plane, ...]  # From the lowest bits up.
+    bias: int = 0  # Without one, there are offsets.
+    weights: int = STEP
+    factor: Callable[[Bytes, Size, Size], Scalar] | None = None  # Of a step, by its number.
+    group: int = STEP  # How many weights share a scale.
+    units_start: int = 0
 
     @property
     def has_offsets(self) -> bool:
-        return self.units == 2
+        return not self.bias
 
-    def weight(self, found: Weights, level: Scalar) -> Scalar:
-        centered = (level - self.bias if self.bias else level).convert(DType.float32)
-        if found.offset is None:
-            return centered * found.scale
-        return scalar.fma(centered, found.scale, found.offset)
+    def unit(self, block: Bytes, number: Size) -> Scalar:
+        low, high = (block(self.units_start + 2 * number + i) for i in (0, 1))
+        return (low | high << 8).convert(DType.uint16).bitcast(DType.float16)
 
+    def scaling(self, units: Parts, factors: Parts, position: Size) -> tuple[Scalar, Scalar | None]:
+        """The scale and the offset at a position in a step."""
 
-@dataclass(frozen=True)
-class FileBlock:
-    """A block as a file has it. `read` gives one of its bytes as a u8."""
+        def scaled(unit: int, factor: Size) -> Scalar:
+            wide = units(unit).convert(DType.float32)
+            return wide * factors(factor).convert(DType.float32) if self.factor else wide
 
-    format: Format
-    read: Callable[[Size], Scalar]
-    ones = 1
+        return scaled(0, position // self.group), scaled(1, 1) if self.has_offsets else None
 
-    def unit(self, number: Size) -> Scalar:
-        at = 4 * self.format.words * self.format.units_last + 2 * number
-        pair = [self.read(at + i).convert(DType.uint16) for i in (0, 1)]
-        return _joined(pair, 8).bitcast(DType.float16)
+    def weight(self, level: Scalar, scale: Scalar, offset: Scalar | None) -> Scalar:
+        if offset is None:
+            return (level - self.bias).convert(DType.float32) * scale
+        return scalar.fma(level.convert(DType.float32), scale, offset)
 
-    def byte(self, at: Size) -> Scalar:
-        return self.read(at + 2 * self.format.units * (not self.format.units_last)).convert(
-            DType.int32
-        )
+    def decode(self, block: Bytes, position: Size) -> Scalar:
+        """One weight of a block, as an f32."""
+        level, *high = (plane.field(block, position) for plane in self.planes)
 
-    run = byte
+        def factors(number: Size) -> Scalar:
+            assert self.factor is not None
+            return self.factor(block, position // STEP, number)
 
-    def flags(self, position: Size) -> Scalar:
-        return (self._word(0) >> _i32(position)) & 1
-
-    def _word(self, number: Size) -> Scalar:
-        return _joined([self.byte(4 * number + i) for i in range(4)], 8)
-
-    def panel_word(self, number: Size) -> Scalar:
-        """A word of the payload. Flags are reordered: bit `4 * i + j` goes to bit i of byte j."""
-        word = self._word(number)
-        if not self.format.has_flags:
-            return word
-        spread = [(((word >> 4 * i) & 15) * 0x204081) & EACH_BYTE for i in range(8)]
-        return scalar.select(scalar.nonnegative(number - 1), word, _joined(spread, 1))
+        scaling = self.scaling(lambda number: self.unit(block, number), factors, position % STEP)
+        return self.weight(level | high[0] << 4 if high else level, *scaling)
 
 
-@dataclass(frozen=True)
-class PanelBlock:
-    """A block as a panel has it: its units, and its payload as `FileBlock.panel_word`s."""
-
-    unit: Callable[[int], Scalar]
-    word: Callable[[Size], Scalar]
-    ones = EACH_BYTE
-
-    def byte(self, at: Size) -> Scalar:
-        return (self.word(at // 4) >> _i32(at % 4 * 8)) & 255
-
-    def run(self, at: Size) -> Scalar:
-        return self.word(at // 4)
-
-    def flags(self, position: Size) -> Scalar:
-        return (self.word(0) >> _i32(position // 4)) & EACH_BYTE
+def _six_bit_factor(block: Bytes, step: Size, number: Size) -> Scalar:
+    """The last four steps have a nibble each, and borrow the top bits of the first four."""
+    own, nibble = block(4 + 4 * number + step % 4), block(12 + step % 4) >> _i32(4 * number)
+    borrowing = (nibble & 15) | ((own >> 2) & 48)
+    factor = scalar.select(scalar.nonnegative(step - 4), borrowing, own & 63)
+    return scalar.select(scalar.nonnegative(number - 1), -factor, factor)  # Offsets are subtracted.
 
 
-def _unit(block: Block, number: int) -> Scalar:
-    return block.unit(number).convert(DType.float32)
-
-
-def _fields(block: Block, start: int, position: Size, bits: int, run: int) -> Scalar:
-    """Fields of `bits` bits. Each `run` of bytes gives all its lowest fields, then the next."""
-    per_run = run * 8 // bits
-    packed = block.run(start + position // per_run * run + position % run)
-    return (packed >> _i32(position % per_run // run * bits)) & block.ones * ((1 << bits) - 1)
-
-
-def _q4_0(block: Block, position: Size) -> Weights:
-    return Weights(_fields(block, 0, position, 4, 16), _unit(block, 0))
-
-
-def _q4_1(block: Block, position: Size) -> Weights:
-    return _q4_0(block, position)._replace(offset=_unit(block, 1))
-
-
-def _q5_0(block: Block, position: Size) -> Weights:
-    levels = _fields(block, 4, position, 4, 16) | (block.flags(position) << 4)
-    return Weights(levels, _unit(block, 0))
-
-
-def _q5_1(block: Block, position: Size) -> Weights:
-    return _q5_0(block, position)._replace(offset=_unit(block, 1))
-
-
-def _q8_0(block: Block, position: Size) -> Weights:
-    return Weights(block.run(position) ^ block.ones * 128, _unit(block, 0))
-
-
-def _with_factors(block: Block, position: Size, levels: Scalar) -> Weights:
-    """Eight groups of 32 levels, each with a 6-bit factor for the scale and one for the offset."""
-    group = position // 32
-
-    def scaled(unit: int) -> Scalar:
-        # The last four groups have a nibble each, and borrow the top bits of the first four.
-        own, nibble = block.byte(4 * unit + group % 4), block.byte(8 + group % 4) >> 4 * unit
-        borrowing = (nibble & 15) | ((own >> 2) & 48)
-        factor = scalar.select(scalar.nonnegative(group - 4), borrowing, own & 63)
-        return (-_unit(block, unit) if unit else _unit(block, unit)) * factor.convert(DType.float32)
-
-    return Weights(levels, scaled(0), scaled(1))
-
-
-def _q4_k(block: Block, position: Size) -> Weights:
-    return _with_factors(block, position, _fields(block, 12, position, 4, 32))
-
-
-def _q5_k(block: Block, position: Size) -> Weights:
-    levels = _fields(block, 44, position, 4, 32) | (_fields(block, 12, position, 1, 32) << 4)
-    return _with_factors(block, position, levels)
-
-
-def _q6_k(block: Block, position: Size) -> Weights:
-    levels = _fields(block, 0, position, 4, 64) | (_fields(block, 128, position, 2, 32) << 4)
-    signed = (block.byte(192 + position // 16) << 24) >> 24
-    return Weights(levels, _unit(block, 0) * signed.convert(DType.float32))
+def _signed_factor(block: Bytes, step: Size, number: Size) -> Scalar:
+    return (block(192 + 2 * step + number) << 24) >> 24
 
 
 FORMATS = {
-    "Q4_0": Format(_q4_0, 32, words=4, bias=8),
-    "Q4_1": Format(_q4_1, 32, words=4, units=2),
-    "Q5_0": Format(_q5_0, 32, words=5, bias=16, has_flags=True),
-    "Q5_1": Format(_q5_1, 32, words=5, units=2, has_flags=True),
-    "Q8_0": Format(_q8_0, 32, words=8, bias=128, has_wide_levels=True),
-    "Q4_K": Format(_q4_k, 256, words=35, units=2),
-    "Q5_K": Format(_q5_k, 256, words=43, units=2),
-    "Q6_K": Format(_q6_k, 256, words=52, bias=32, group=16, units_last=True),
+    "Q4_0": Format(18, (Plane(2, 4, 16),), bias=8),
+    "Q4_1": Format(20, (Plane(4, 4, 16),)),
+    "Q5_0": Format(22, (Plane(6, 4, 16), Plane(2, 1, 1)), bias=16),
+    "Q5_1": Format(24, (Plane(8, 4, 16), Plane(4, 1, 1))),
+    "Q8_0": Format(34, (Plane(2, 8, 32, flipped=128),), bias=128),
+    "Q4_K": Format(144, (Plane(16, 4, 32),), weights=256, factor=_six_bit_factor),
+    "Q5_K": Format(176, (Plane(48, 4, 32), Plane(16, 1, 32)), weights=256, factor=_six_bit_factor),
+    "Q6_K": Format(
+        210,
+        (Plane(0, 4, 64), Plane(128, 2, 32)),
+        bias=32,
+        weights=256,
+        factor=_signed_factor,
+        group=16,
+        units_start=208,
+    ),
 }

@@ -3,8 +3,8 @@
 
 // CHECK-LABEL: func.func @eight_bit_rows_meet_panels
 // CHECK:         %[[LEVELS:.+]] = "ow.as_words"
-// CHECK:         %[[UNITS:.+]] = "ow.to_panels"{{.*}} -> tensor<2x3x1x32xf16>
-// CHECK:         %[[WORDS:.+]] = "ow.to_panels"{{.*}} -> tensor<2x3x4x32xi32>
+// CHECK:         %[[UNITS:.+]] = "ow.to_panels"{{.*}} -> tensor<2x3x1x1x32xf16>
+// CHECK:         %[[WORDS:.+]] = "ow.to_panels"{{.*}} -> tensor<2x3x1x4x32xi32>
 // CHECK:         "ow.panel_product"(%[[UNITS]], %[[WORDS]], %[[LEVELS]],
 // LINALG-LABEL: func.func @eight_bit_rows_meet_panels
 // LINALG:         panel = 32

@@ -136,8 +136,8 @@ def test_weights_stay_at_their_quantised_size():
     graph = dsl.graph(lambda x: ops.qmatmul(Q4_0, None, x, blocks))
     signature = graph.mlir(normal(1, 1024), stage="fused").split("->")[0]
     assert re.findall(r"tensor<([\dx]+[fi]\d+)>", signature)[1:] == [
-        "8x32x1x32xf16",
-        "8x32x4x32xi32",
+        "8x32x1x1x32xf16",
+        "8x32x1x4x32xi32",
     ]
 
 

@@ -1,32 +1,36 @@
 """The form that `qmatmul` takes on a CPU: a product with blocks that were repacked into panels.
 
-A panel interleaves the blocks of 32 rows word by word. So each vector lane has an output of its
-own, and nothing is ever summed across lanes.
+A panel interleaves 32 rows word by word. So each vector lane has an output of its own, and nothing
+is ever summed across lanes. Each part of a block (units, factors, and the planes of its levels) has
+a tensor of its own, in the order of use, which makes all formats alike and memory reads sequential.
 """
 
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Literal, TypeAlias
 
 from opweave import dims
 from opweave.dialect import ops, promotion, scalar
-from opweave.dialect.blocks import FileBlock, PanelBlock
+from opweave.dialect.blocks import STEP, Format, Plane
 from opweave.dialect.definition import primitive
 from opweave.dialect.elementwise import Reader
 from opweave.dialect.graph import Op
-from opweave.dialect.ops.quantized import STEP, QuantizationEncoding, block_format
+from opweave.dialect.ops.quantized import QuantizationEncoding, block_bytes, block_format
 from opweave.dialect.scalar import Index, Scalar
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.dtypes import DType
-from opweave.errors import ShapeError
+from opweave.errors import ArgumentError, ShapeError
 
 __all__ = ["as_words", "panel_product", "qmatmul_by_panels", "to_panels"]
 
+Part: TypeAlias = Literal["units", "factors", "low", "high"]
+
 PANEL = 32
 MOST_DEPTH = 2**17  # The steps of a row are added one after another in f32.
+EACH_BYTE = 0x01010101
 
 
 @primitive()
@@ -38,94 +42,133 @@ def as_words(x: Value) -> TensorType:
     return TensorType(DType.int32, [*x.shape[:-1], x.shape[-1] // 4], x.device)
 
 
-def _panel_type(
-    encoding: QuantizationEncoding, part: str, rows: Size, blocks: Size, like: Value
-) -> TensorType:
-    layout = block_format(encoding)
-    dtype, count = (DType.float16, layout.units) if part == "units" else (DType.int32, layout.words)
-    return TensorType(dtype, [dims.ceil_divide(rows, PANEL), blocks, count, PANEL], like.device)
+def _planes(layout: Format) -> dict[Part, Plane]:
+    return dict(zip(("low", "high"), layout.planes, strict=False))
+
+
+def _panel_types(layout: Format, rows: Size, blocks: Size, like: Value) -> dict[Part, TensorType]:
+    steps = layout.weights // STEP
+    parts: dict[Part, tuple[DType, int, int]] = {"units": (DType.float16, 1, 1 + layout.has_offsets)}
+    if layout.factor:
+        parts["factors"] = DType.int8, steps, 2
+    parts |= {part: (DType.int32, steps, plane.bits) for part, plane in _planes(layout).items()}
+    panels = dims.ceil_divide(rows, PANEL)
+    return {
+        part: TensorType(dtype, [panels, blocks, *counts, PANEL], like.device)
+        for part, (dtype, *counts) in parts.items()
+    }
 
 
 @primitive()
-def to_panels(
-    x: Value, encoding: QuantizationEncoding, part: Literal["units", "words"]
-) -> TensorType:
-    """A part of each block, as `[panel, block, part, row]`. The last row fills its panel."""
+def to_panels(x: Value, encoding: QuantizationEncoding, part: Part) -> TensorType:
+    """A part of each block, as `[panel, block, step, number, row]`. The last row fills its panel.
+
+    Each byte of a plane's word holds the fields of every fourth level, the lowest bits first.
+    """
     promotion.check_dtype(x, [DType.uint8])
     promotion.check_rank(x, 2, "the blocks")
     if x.shape[1] % encoding.block_size != 0:
         raise ShapeError(f"the rows of {x.type} are not whole {encoding.name} blocks")
-    return _panel_type(encoding, part, x.shape[0], x.shape[1] // encoding.block_size, x)
+    types = _panel_types(block_format(encoding), x.shape[0], x.shape[1] // encoding.block_size, x)
+    if part not in types:
+        raise ArgumentError(f"{encoding.name} has no part {part!r}")
+    return types[part]
 
 
 @to_panels.element
 def _(op: Op, at: Index, read: Reader) -> Scalar:
-    (x,), layout, (panel, number, part, lane) = op.operands, block_format(op.encoding), at
+    (x,), layout, (panel, number, step, word, lane) = op.operands, block_format(op.encoding), at
     row = dims.minimum(panel * PANEL + lane, x.shape[0] - 1)
-    block = FileBlock(layout, lambda byte: read(x, [row, number * layout.size + byte]))
-    return block.unit(part) if op.part == "units" else block.panel_word(part)
+    block = block_bytes(x, [row], number * layout.size, read)
+    if op.part == "units":
+        return layout.unit(block, word)
+    if layout.factor and op.part == "factors":
+        return layout.factor(block, step, word).convert(DType.int8)
+    plane = _planes(layout)[op.part]
+    fields = (
+        plane.field(block, step * STEP + 4 * (word + i * plane.bits) + j) << 8 * j + i * plane.bits
+        for i in range(8 // plane.bits)
+        for j in range(4)
+    )
+    return functools.reduce(operator.or_, fields)
 
 
 @primitive()
 def panel_product(
-    units: Value, words: Value, lhs: Sequence[Value], encoding: QuantizationEncoding, columns: int
+    parts: Sequence[Value], encoding: QuantizationEncoding, columns: int
 ) -> TensorType:
     """`lhs @ weights.T`, for the first `columns` rows of weights in panels.
 
-    `lhs` is one tensor `[rows, steps, 32]` of f32, or three for 8-bit levels: their words, their
-    scales, and what their sums add. That is an i32 for each group of weights with a bias, and an
-    f32 to multiply by the offset otherwise.
+    `parts` has the panels, and then `lhs`. That is one tensor `[rows, steps, 32]` of f32, or three
+    for 8-bit levels: their words, their scales, and what their sums add. That is an i32 for each
+    group of weights with a bias, and an f32 to multiply by the offset otherwise.
     """
     layout = block_format(encoding)
-    if not lhs or lhs[0].rank != 3 or units.rank != 4:
-        raise ShapeError("needs panels of rank 4 and rows of rank 3")
-    rows, blocks = lhs[0].shape[0], units.shape[1]
+    if not parts or parts[0].rank != 5 or parts[-1].rank != 3:
+        raise ShapeError("needs panels of rank 5 and rows of rank 3")
+    rows, blocks, device = parts[-1].shape[0], parts[0].shape[1], parts[0].device
+    wanted = [*_panel_types(layout, columns, blocks, parts[0]).values()]
     sums = (DType.float32, 1) if layout.has_offsets else (DType.int32, STEP // layout.group)
-    parts = [(DType.int32, STEP // 4), (DType.float32, 1), sums]
-    wanted = [_panel_type(encoding, part, columns, blocks, units) for part in ("units", "words")]
+    rounded = [(DType.int32, STEP // 4), (DType.float32, 1), sums]
     wanted += [
-        TensorType(dtype, [rows, blocks * layout.weights // STEP, count], units.device)
-        for dtype, count in (parts if len(lhs) > 1 else [(DType.float32, STEP)])
+        TensorType(dtype, [rows, blocks * layout.weights // STEP, count], device)
+        for dtype, count in (rounded if len(parts) > len(wanted) + 1 else [(DType.float32, STEP)])
     ]
-    if (given := [x.type for x in (units, words, *lhs)]) != wanted:
+    if (given := [x.type for x in parts]) != wanted:
         raise ShapeError(f"takes {wanted}, but is given {given}")
-    return TensorType(DType.float32, [rows, columns], units.device)
+    return TensorType(DType.float32, [rows, columns], device)
+
+
+def _sum_of_products(pairs: Iterable[tuple[Scalar, Scalar]]) -> Scalar:
+    (a, b), *rest = pairs
+    return functools.reduce(lambda total, pair: scalar.fma(*pair, total), rest, a * b)
 
 
 def step_product(op: Op, at: Index, read: Reader) -> Scalar:
     """What 32 weights add to a `panel_product`, at `[row, column, block, step]`."""
-    (units, words, *lhs), (row, column, number, step) = op.operands, at
-    layout = block_format(op.encoding)
+    layout, (row, column, number, step) = block_format(op.encoding), at
+    panels = dict(zip(_panel_types(layout, 0, 0, op.result), op.operands, strict=False))
+    lhs = op.operands[len(panels) :]
 
-    def of_block(x: Value, part: Size) -> Scalar:
-        return read(x, [column // PANEL, number, part, column % PANEL])
+    def of_panel(part: Part, word: Size) -> Scalar:
+        own = 0 if part == "units" else step
+        return read(panels[part], [column // PANEL, number, own, word, column % PANEL])
 
     def of_row(x: Value, part: int) -> Scalar:
         return read(x, [row, number * (layout.weights // STEP) + step, part])
 
-    block = PanelBlock(functools.partial(of_block, units), functools.partial(of_block, words))
-    # Positions 16 apart often share a word, which then needs a register only briefly.
+    def four_levels(position: int) -> Scalar:
+        found, lowest = [], 0
+        for part, plane in _planes(layout).items():
+            field, word = divmod(position // 4, plane.bits)
+            packed, shift = of_panel(part, word), field * plane.bits - lowest
+            moved = packed >> shift if shift > 0 else packed << -shift
+            found.append(moved & EACH_BYTE * ((1 << plane.bits) - 1 << lowest))
+            lowest += plane.bits
+        return functools.reduce(operator.or_, found)
+
+    def scaling(position: int) -> tuple[Scalar, Scalar | None]:
+        units, factors = (functools.partial(of_panel, part) for part in ("units", "factors"))
+        return layout.scaling(units, factors, position)
+
+    # Positions 16 apart share a word, which then needs a register only briefly.
     positions = sorted(range(0, STEP, 4), key=lambda i: (i // layout.group, i % 16))
-    found = {i: layout.decode(block, step * STEP + i) for i in positions}
     if len(lhs) == 1:
-        (weight, factor), *rest = [
-            (layout.weight(four, (four.levels >> 8 * j) & 255), of_row(lhs[0], i + j))
-            for i, four in found.items()
+        return _sum_of_products(
+            (layout.weight((four_levels(i) >> 8 * j) & 255, *scaling(i)), of_row(lhs[0], i + j))
+            for i in positions
             for j in range(4)
-        ]
-        total = weight * factor
-        for weight, factor in rest:
-            total = scalar.fma(weight, factor, total)
-        return total
+        )
     (levels, scales, sums), scaled = lhs, []
+    small = layout.planes[0].bits < 8
     for first in range(0, STEP, layout.group):
-        total = of_row(sums, first // layout.group) if layout.bias else found[0].levels.like(0)
+        zero = scalar.constant(0, DType.int32)
+        total = of_row(sums, first // layout.group) if layout.bias else zero
         for i in (i for i in positions if first <= i < first + layout.group):
-            small = not layout.has_wide_levels
-            total = scalar.dot(total, found[i].levels, of_row(levels, i // 4), small)
-        scaled.append(total.convert(DType.float32) * found[first].scale)
-    product: Scalar = functools.reduce(operator.add, scaled)
-    if (offset := found[0].offset) is None:
+            total = scalar.dot(total, four_levels(i), of_row(levels, i // 4), small)
+        scaled.append((total.convert(DType.float32), scaling(first)[0]))
+    product = _sum_of_products(scaled)
+    if (offset := scaling(0)[1]) is None:
         return product * of_row(scales, 0)
     return scalar.fma(product, of_row(scales, 0), offset * of_row(sums, 0))
 
@@ -152,6 +195,6 @@ def qmatmul_by_panels(
         parts = [as_words(levels), scales, added]
     else:
         parts = [ops.reshape(x, [rows, depth // STEP, STEP])]
-    panels = [to_panels(rhs, encoding, part) for part in ("units", "words")]
-    product = panel_product(*panels, parts, encoding, columns)
+    panels = [to_panels(rhs, encoding, part) for part in _panel_types(layout, 0, 0, rhs)]
+    product = panel_product([*panels, *parts], encoding, columns)
     return ops.convert(ops.reshape(product, [*lhs.shape[:-1], columns]), lhs.dtype)

@@ -5,13 +5,14 @@ from typing import Any, Literal, TypeAlias
 
 from opweave import dims
 from opweave.dialect import ops, promotion
-from opweave.dialect.blocks import FORMATS, FileBlock, Format
+from opweave.dialect.blocks import FORMATS, STEP, Bytes, Format
 from opweave.dialect.definition import composite, primitive, wrapper
 from opweave.dialect.elementwise import Reader
 from opweave.dialect.graph import Op
 from opweave.dialect.scalar import Index, Scalar
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
+from opweave.dims import Size
 from opweave.dtypes import FLOATS, DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
@@ -25,8 +26,6 @@ __all__ = [
 ]
 
 Activations: TypeAlias = Literal["float", "int8"]
-
-STEP = 32  # Activations that share a scale.
 
 
 class QuantizationEncoding(enum.Enum):
@@ -80,13 +79,15 @@ def dequantize(encoding: QuantizationEncoding, quantized: Value) -> TensorType:
     return TensorType(DType.float32, [*rows, length // size * layout.weights], quantized.device)
 
 
+def block_bytes(x: Value, row: Index, start: Size, read: Reader) -> Bytes:
+    return lambda byte: read(x, [*row, start + byte]).convert(DType.int32)
+
+
 @dequantize.element
 def _(op: Op, at: Index, read: Reader) -> Scalar:
     layout, (*row, column) = block_format(op.encoding), at
-    start = column // layout.weights * layout.size
-    block = FileBlock(layout, lambda byte: read(op.operands[0], [*row, start + byte]))
-    found = layout.decode(block, column % layout.weights)
-    return layout.weight(found, found.levels)
+    block = block_bytes(op.operands[0], row, column // layout.weights * layout.size, read)
+    return layout.decode(block, column % layout.weights)
 
 
 dequantize.batch(lambda op, quantized: op.again(quantized))

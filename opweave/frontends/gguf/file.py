@@ -148,7 +148,9 @@ class ModelFile:
         if encoding := _BLOCKS.get(kind):
             blocks, rest = divmod(shape[-1], encoding.elements_per_block)
             if rest:
-                raise self.error(f"tensor {name!r} has rows of {shape[-1]}: not whole {kind} blocks")
+                raise self.error(
+                    f"tensor {name!r} has rows of {shape[-1]}: not whole {kind} blocks"
+                )
             stored = (*shape[:-1], blocks * encoding.block_size)
         start, whole = int(self._reader.data_offset) + int(offset), self._reader.data
         if (end := start + math.prod(stored) * dtype.itemsize) > len(whole):

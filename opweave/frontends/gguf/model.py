@@ -11,7 +11,7 @@ from opweave import dsl
 from opweave.frontends.gguf.file import ModelError, ModelFile
 from opweave.frontends.gguf.sampling import GREEDY, Sampling
 from opweave.frontends.gguf.tokenizer import Tokenizer
-from opweave.frontends.gguf.transformer import Traced, Transformer
+from opweave.frontends.gguf.transformer import Adapter, Traced, Transformer
 
 CHUNK = 512  # The tokens of a prompt that run together, which bounds the memory for temporaries.
 FIRST_CAPACITY = 256
@@ -37,7 +37,8 @@ class Model:
     """A Llama or Qwen2 model from a GGUF file, for one thread at a time.
 
     `context` limits the tokens of a prompt and its reply together; the default is the file's.
-    `activations` is `ops.qmatmul`'s. `cached` lists the tokens whose keys and values are kept.
+    `activations` is `ops.qmatmul`'s, and `adapter` is `Transformer.hidden`'s. `cached` lists the
+    tokens whose keys and values are kept.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Model:
         device: str = "cpu",
         context: int | None = None,
         activations: Literal["float", "int8"] = "int8",
+        adapter: Adapter | None = None,
     ) -> None:
         file, self.device = ModelFile(path), device
         self.transformer = network = Transformer(file, activations)
@@ -60,7 +62,7 @@ class Model:
         buffer = dsl.BufferType(dsl.DType.float16, [s.kv_heads, "capacity", s.head_width])
 
         def hidden(tokens: Traced, start: Traced, *cache: Traced) -> Traced:
-            return network.hidden(tokens, start, cache)
+            return network.hidden(tokens, start, cache, adapter)
 
         # A length that is known to be 1 turns every matmul into a matrix-vector product.
         self._prefill, self._decode = (

@@ -33,7 +33,9 @@ class Sampling:
     def pick(self, logits: npt.NDArray[Any], rng: np.random.Generator) -> int:
         best = int(logits.argmax())  # It is a NaN if there is one.
         if not math.isfinite(logits[best]):
-            raise ModelError(f"the model gave a logit of {logits[best]}: its weights may be damaged")
+            raise ModelError(
+                f"the model gave a logit of {logits[best]}: its weights may be damaged"
+            )
         if self.temperature == 0:
             return best
         tokens = np.arange(len(logits))

@@ -37,7 +37,11 @@ class Settings:
         return value
 
     def _number(self, key: str, default: float | None = None) -> float:
-        if not 0 <= (value := self._file.get(f"{self.architecture}.{key}", float, default)) < math.inf:
+        if (
+            not 0
+            <= (value := self._file.get(f"{self.architecture}.{key}", float, default))
+            < math.inf
+        ):
             raise self._file.error(f"its {key} is {value}")
         return value
 

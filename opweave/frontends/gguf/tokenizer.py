@@ -72,7 +72,9 @@ class Tokenizer:
         tokens = file.items("tokenizer.ggml.tokens", str)
         numbers, self.size = {token: i for i, token in enumerate(tokens)}, len(tokens)
         kind, rule = file.get("tokenizer.ggml.model", str), file.get("tokenizer.ggml.pre", str, "")
-        self._adds_space = kind == "llama" and file.get("tokenizer.ggml.add_space_prefix", bool, True)
+        self._adds_space = kind == "llama" and file.get(
+            "tokenizer.ggml.add_space_prefix", bool, True
+        )
         if kind == "gpt2":
             self._inner = _byte_level(file, numbers, rule)
         elif kind == "llama":
@@ -82,7 +84,9 @@ class Tokenizer:
             raise file.error(f"its tokenizer is {kind!r}; opweave has 'gpt2' and 'llama'")
         types = file.items("tokenizer.ggml.token_type", int, self.size)
         whole = {
-            token: tokenizers.AddedToken(token, normalized=False, special=type_ != TokenType.USER_DEFINED)
+            token: tokenizers.AddedToken(
+                token, normalized=False, special=type_ != TokenType.USER_DEFINED
+            )
             for token, type_ in zip(tokens, types, strict=True)
             if type_ in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
         }
@@ -113,7 +117,9 @@ class Tokenizer:
 
     def literal(self, text: str) -> str:
         """`text`, marked so that `encode` finds no control token in it."""
-        starts = "|".join(f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in self._controls if t in text)
+        starts = "|".join(
+            f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in self._controls if t in text
+        )
         return re.sub(starts, _BREAK, text) if starts else text
 
     def spelling(self, token: int | None) -> str:

@@ -15,10 +15,6 @@ Adapter: TypeAlias = Callable[[str, Traced, Traced], Traced]
 _EMBEDDING, _ROPE_FACTORS = "token_embd.weight", "rope_freqs.weight"
 
 
-def _unchanged(name: str, x: Traced, product: Traced) -> Traced:
-    return product
-
-
 def _floats(data: Traced, tensor: Tensor) -> Traced:
     encoding = tensor.encoding
     return ops.dequantize(encoding, data) if encoding else ops.cast(data, DType.float32)
@@ -98,7 +94,9 @@ class Transformer:
         frequencies: Traced = self._frequencies.astype(np.float32)
         if _ROPE_FACTORS in self._tensors:  # Llama 3's scaling.
             frequencies = frequencies / self._vector(_ROPE_FACTORS)
-        positions = ops.cast(ops.range(0, length, 1, length, dtype=DType.int64) + start, DType.float32)
+        positions = ops.cast(
+            ops.range(0, length, 1, length, dtype=DType.int64) + start, DType.float32
+        )
         angles = ops.reshape(positions, [length, 1, 1]) * frequencies
         cos = ops.cos(angles) * self._gain
         sin = ops.sin(angles) * np.array([[-self._gain], [self._gain]], np.float32)
@@ -124,7 +122,7 @@ class Transformer:
         tokens: Traced,
         start: Traced = 0,
         cache: Sequence[Traced] = (),
-        adapter: Adapter = _unchanged,
+        adapter: Adapter | None = None,
     ) -> Traced:
         """The last layer's output `[length, width]` for `tokens`, which follow `start` others.
 
@@ -135,7 +133,8 @@ class Transformer:
         rotate = self._rotation(length, start)
 
         def linear(x: Traced, name: str) -> Traced:
-            return adapter(name, x, self._linear(x, name))
+            product = self._linear(x, name)
+            return adapter(name, x, product) if adapter else product
 
         def heads(x: Traced, name: str, count: int) -> Traced:
             return ops.transpose(ops.reshape(linear(x, name), [length, count, s.head_width]), 0, 1)
@@ -157,7 +156,9 @@ class Transformer:
                 k, v = remembered(cache[2 * layer], k), remembered(cache[2 * layer + 1], v)
             x = x + linear(self._attend(q, k, v), f"{block}.attn_output")
             normed = self._norm(x, f"{block}.ffn_norm")
-            gated = ops.silu(linear(normed, f"{block}.ffn_gate")) * linear(normed, f"{block}.ffn_up")
+            gated = ops.silu(linear(normed, f"{block}.ffn_gate")) * linear(
+                normed, f"{block}.ffn_up"
+            )
             x = x + linear(gated, f"{block}.ffn_down")
         return x
 

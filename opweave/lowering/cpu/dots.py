@@ -1,6 +1,6 @@
 """`scalar.dot` in the instructions that a CPU has: four products of bytes, added to each lane."""
 
-from opweave.dialect.blocks import EACH_BYTE
+from opweave.dialect.ops.panels import EACH_BYTE
 from opweave.lowering.builder import Reg
 from opweave.lowering.cpu.code import Code
 from opweave.runtime.machine import Machine

@@ -1,112 +1,189 @@
 """The schedule of a sum over panels, whose terms are whole expressions: quantised products.
 
 A task is a panel times a block of rows. A register tile evaluates the term for several rows side by
-side, so that what depends on the panel alone, the decoding of its weights, is done once for them.
+side. What depends on the panel alone, the decoding of its weights, is done once for all the rows:
+in registers if they are a single tile, and otherwise into scratch memory, a few blocks at a time.
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from opweave import dims
 from opweave.dialect import scalar
-from opweave.dialect.scalar import Loop, Scalar
-from opweave.lowering.arithmetic import multiply_add
-from opweave.lowering.builder import Reg, Word
-from opweave.lowering.cpu.evaluate import Lanes
-from opweave.lowering.cpu.frame import Frame
+from opweave.dialect.scalar import Computed, Loop, Scalar
+from opweave.lowering.arithmetic import multiply_add, register_type
+from opweave.lowering.builder import Reg, Variable, Word
+from opweave.lowering.cpu.evaluate import Lanes, Place
+from opweave.lowering.cpu.frame import Frame, Ranges
 from opweave.lowering.cpu.microkernel import within_tile
 from opweave.lowering.cpu.tile import Tile
 from opweave.lowering.loops import new_loop, stride
 from opweave.lowering.steps import Step, is_contraction, is_long
-from opweave.runtime.machine import Machine
+from opweave.passes.kernel import Stage, extent_of, offset_of
 
-BLOCK_ROWS = 96
+HEIGHT = 4  # Rows in a register tile. Each vector of results takes two registers: sum and term.
+BLOCK_ROWS = 128
+DECODED_BYTES = 20 * 2**10  # So that decoded weights stay in the level 1 cache.
 LINE = 64
-AHEAD = 2048  # How many bytes of a panel are on their way from memory.
-
-
-def _tile_shape(machine: Machine) -> tuple[int, int]:
-    """Rows and lanes. Each vector of results takes two registers: its sum, and its term."""
-    return (4, 2 * machine.lanes) if machine.registers == 32 else (4, machine.lanes)
+AHEAD = 1024  # How many bytes of a panel are on their way from memory, at least.
+MOST_UNROLLED = 1500  # Nodes.
 
 
 class _Product:
     def __init__(self, tile: Tile, row: Loop | None) -> None:
         self.tile, self.frame, self.code, self.row = tile, tile.frame, tile.code, row
         self.stage = self.frame.kernel.stages[0]
-        self.term, self.own = within_tile(tile, self.stage.value)
-        self.roots = self.term.args if is_contraction(self.stage) else (self.term,)
+        self.block, *self.steps = self.stage.inner
+        term, self.own = within_tile(tile, self.stage.value)
+        self.roots = term.args if is_contraction(self.stage) else (term,)
         self.nodes = scalar.walk(self.roots)
+        self.width = self.frame.machine.lanes * (2 if self.frame.machine.registers == 32 else 1)
+        self.decoded: dict[Scalar, int] = {}  # Nodes that are read from scratch, and where.
+        self.front = Loop.new(97, self.block.extent)  # The first block that is there.
 
-    def multiply(self, rows: list[Word], width: int) -> None:
-        """Leaves the sums for `rows` in the stage's temporary."""
-        frame, code, tile = self.frame, self.code, self.tile
-        place = frame.places[self.stage.target]
+    def _place(self, row: Word) -> None:
+        self.frame.values.update({self.row: row} if self.row else {})
+
+    def _sums(self, row: Word) -> Reg:
+        """Where the stage's temporary has these lanes of `row`."""
+        frame, place = self.frame, self.frame.places[self.stage.target]
         assert place.offset is not None
-        with code.loop(0, tile.block, width) as frame.values[self.own]:
+        self._place(row)
+        frame.values[self.tile.lane] = frame.size(self.tile.first) + frame.values[self.own]
+        return frame.at().pointer(place, place.offset)
+
+    def few_rows(self, count: int) -> None:
+        frame, code, rows = self.frame, self.code, range(count)
+        width = min(self.tile.block, 4 * frame.machine.lanes) if count == 1 else self.width
+        with code.loop(0, self.tile.block, width) as frame.values[self.own]:
             code.clobber(frame.machine.vector_registers)
             totals = [code.variable(0, "f32", width) for _ in rows]
-            with frame.loops(self.stage.inner[:1], {}):
-                self._prefetch()
-                for _ in self._steps(unrolled=len(rows) == 1):
-                    for total, term in zip(totals, self._terms(rows, width), strict=True):
-                        added = (
-                            multiply_add(term[0], term[1], total.get())
-                            if len(term) == 2
-                            else code.apply("arith.addf", total.get(), term[0])
-                        )
-                        total.set(added)
-            frame.values[tile.lane] = frame.size(tile.first) + frame.values[self.own]
-            for position, total in zip(rows, totals, strict=True):
-                frame.values.update({self.row: position} if self.row else {})
-                code.store(total.get(), frame.at().pointer(place, place.offset))
+            with frame.loops([self.block], {}):
+                for _ in self._steps(unrolled=count == 1):
+                    self._prefetch()
+                    self._add_terms(rows, totals)
+            for row, total in zip(rows, totals, strict=True):
+                code.store(total.get(), self._sums(row))
+
+    def many_rows(self, start: Word, stop: Word, epilogue: Sequence[Stage]) -> None:
+        assert self.row is not None
+        frame, code, tile = self.frame, self.code, self.tile
+        read = (x for node in self.nodes if self.row in node.loops for x in node.args)
+        of_panel = dict.fromkeys(x for x in read if self.own in x.loops and self.row not in x.loops)
+        self.decoded = {x: i for i, x in enumerate(of_panel)}
+        per_block = int(extent_of(self.steps)) * len(self.decoded) * tile.block
+        blocks, count = int(self.block.extent), max(DECODED_BYTES // (4 * per_block), 1)
+        count = -(-blocks // -(-blocks // count))
+        self.scratch = frame.scratch(count * per_block, "i32")
+        with code.loop(0, blocks, count) as front:
+            frame.values[self.front] = front
+            ranges = {self.block: (front, code.minimum(front + count, blocks))}
+            self._decode(ranges)
+            with code.loop(start, stop, HEIGHT) as top:
+                is_last = code.word(front) >= blocks - count
+                with code.when(is_last):
+                    self._prefetch_rows(top, epilogue)
+                self._multiply(top, stop, ranges, code.word(front).eq(0))
+                with code.when(is_last):
+                    rows = {self.row: (top, code.minimum(top + HEIGHT, stop))}
+                    tile.sweep(Step((self.row,), [*epilogue]), rows)
+
+    def _decoded_at(self, node: Scalar) -> Reg:
+        step = offset_of(self.stage.inner) - self.front.dim * extent_of(self.steps)
+        offset = (step * len(self.decoded) + self.decoded[node]) * self.tile.block + self.own.dim
+        return self.frame.at().pointer(Place(self.scratch, "i32"), offset)
+
+    def _decode(self, ranges: Ranges) -> None:
+        frame, code = self.frame, self.code
+        with frame.loops(self.stage.inner, ranges):
+            self._prefetch()
+            with code.loop(0, self.tile.block, self.width) as frame.values[self.own]:
+                at = frame.at(Lanes(self.own, self.width))
+                for node in self.decoded:
+                    code.store(at.scalar(node), self._decoded_at(node))
+
+    def _multiply(self, top: Word, stop: Word, ranges: Ranges, is_first: Reg) -> None:
+        frame, code, width = self.frame, self.code, self.width
+        # Rows past the last read it again. Their sums have a place, but are never used.
+        rows = [top, *(code.minimum(top + i, stop - 1) for i in range(1, HEIGHT))]
+        with code.loop(0, self.tile.block, width) as frame.values[self.own]:
+            code.clobber(frame.machine.vector_registers)
+            totals = [code.variable(0, "f32", width) for _ in rows]
+            with frame.loops(self.stage.inner, ranges):
+                self._add_terms(rows, totals)
+            for i, total in enumerate(totals):
+                sums, own = self._sums(top + i), total.get()
+                added = code.apply("arith.addf", code.load(sums, "f32", width), own)
+                code.store(code.select(is_first, own, added), sums)
 
     def _steps(self, unrolled: bool) -> Iterator[None]:
         """With a single row, decoding is most of the work, and constant shifts shorten it."""
-        steps = self.stage.inner[1:]
-        if steps and unrolled and len(self.nodes) * int(steps[0].extent) < 1500:
-            for step in range(int(steps[0].extent)):
-                self.frame.values[steps[0]] = step
+        count = int(extent_of(self.steps))
+        if self.steps and unrolled and len(self.nodes) * count < MOST_UNROLLED:
+            for step in range(count):
+                self.frame.values[self.steps[0]] = step
                 yield
         else:
-            with self.frame.loops(steps, {}):
+            with self.frame.loops(self.steps, {}):
                 yield
 
-    def _terms(self, rows: list[Word], width: int) -> list[list[Reg]]:
+    def _add_terms(self, rows: Sequence[Word], totals: Sequence[Variable]) -> None:
         """Goes through the term a node at a time, so that the rows' chains of sums interleave."""
-        points = []
-        for position in rows:
-            self.frame.values.update({self.row: position} if self.row else {})
-            points.append(self.frame.at(Lanes(self.own, width)))
-        for node in self.nodes:
+        code, points = self.code, []
+        for row, total in zip(rows, totals, strict=True):
+            self._place(row)
+            points.append(self.frame.at(Lanes(self.own, total.lanes)))
+        for node in scalar.walk(self.roots, lambda x: () if x in self.decoded else x.children):
+            if node in self.decoded:
+                element = register_type(node.dtype)
+                points[0].known[node] = code.load(self._decoded_at(node), element, self.width)
             for at in points:
                 at.known[node] = (at if self.row in node.loops else points[0]).scalar(node)
-        return [[at.known[root] for root in self.roots] for at in points]
+        for at, total in zip(points, totals, strict=True):
+            first, *rest = (at.known[root] for root in self.roots)
+            before = total.get()
+            total.set(
+                multiply_add(first, rest[0], before)
+                if rest
+                else code.apply("arith.addf", before, first)
+            )
 
     def _prefetch(self) -> None:
-        """Panels follow each other in memory, so this runs on into the next task's."""
-        frame, code, block = self.frame, self.code, self.stage.inner[0]
-        loads = {x.detail: x for x in reversed(self.nodes) if self._is_of_panel(x)}
+        """A step's share of a later block. Panels follow each other, so it runs on into the next."""
+        frame, code, steps = self.frame, self.code, int(extent_of(self.steps))
+        loads = {x.detail: x for x in reversed(self.nodes) if x.op == "load" and self.own in x.loops}
         lengths = {
-            memory: int(stride(x.indices[0], block) or 0) * x.dtype.size_in_bytes
+            memory: int(stride(x.indices[0], self.block) or 0) * x.dtype.size_in_bytes
             for memory, x in loads.items()
         }
         blocks_ahead = -(-AHEAD // max(sum(lengths.values()), 1))
-        with self._at_start_of_block():
-            for memory, length in lengths.items():
-                start = frame.at().pointer(frame.places[memory], loads[memory].indices[0])
-                for line in range(0, length, LINE):
-                    code.prefetch(code.offset(start, blocks_ahead * length + line, "i8"), level=1)
+        step, outside = frame.size(offset_of(self.steps)), dict(frame.values)
+        frame.values.update(dict.fromkeys([self.own, *self.steps], 0))
+        for memory, length in lengths.items():
+            start = frame.at().pointer(frame.places[memory], loads[memory].indices[0])
+            share = -(-length // steps)
+            start = code.offset(start, step * share + blocks_ahead * length, "i8")
+            for line in range(0, share, LINE):
+                code.prefetch(code.offset(start, line, "i8"), level=2)
+        frame.values.update(outside)
 
-    def _is_of_panel(self, node: Scalar) -> bool:
-        return node.op == "load" and self.own in node.loops
-
-    @contextlib.contextmanager
-    def _at_start_of_block(self) -> Iterator[None]:
-        outside = dict(self.frame.values)
-        self.frame.values.update(dict.fromkeys([self.own, *self.stage.inner[1:]], 0))
-        yield
-        self.frame.values.update(outside)
+    def _prefetch_rows(self, top: Word, epilogue: Sequence[Stage]) -> None:
+        """What the epilogue reads and writes. Its rows are too short for the hardware to follow."""
+        frame, kernel, lane = self.frame, self.frame.kernel, self.tile.lane
+        found = [(x.detail, x.indices[0]) for stage in epilogue for x in stage.loads()]
+        found += [(stage.target, stage.offset) for stage in epilogue]
+        frame.values[lane] = frame.size(self.tile.first)
+        for memory, offset in dict.fromkeys(found):
+            is_outside = memory in kernel.inputs or memory in kernel.outputs
+            if is_outside and scalar.loops_in(offset) == {self.row, lane}:
+                if stride(offset, lane) is None or any(
+                    isinstance(x, Computed) for x in dims.leaves(offset)
+                ):
+                    continue
+                for i in range(HEIGHT):
+                    self._place(top + i)
+                    start = frame.at().pointer(frame.places[memory], offset)
+                    for line in range(0, self.tile.block * memory.dtype.size_in_bytes, LINE):
+                        self.code.prefetch(self.code.offset(start, line, "i8"), level=1)
 
 
 def schedule_panels(frame: Frame) -> None:
@@ -115,18 +192,15 @@ def schedule_panels(frame: Frame) -> None:
     row, tile = rows[0] if rows else None, Tile(frame, lane, frame.kernel.panel)
     count, top = row.extent if row else 1, Loop.new(96, BLOCK_ROWS)
     row_blocks = new_loop(frame.kernel, dims.ceil_divide(count, BLOCK_ROWS), 11)
-    frame.places[stage.target] = tile.rows(BLOCK_ROWS, row.dim - top.dim if row else 0, "f32")
-    product, (height, width) = _Product(tile, row), _tile_shape(frame.machine)
+    height = BLOCK_ROWS if is_long(count, HEIGHT) else HEIGHT
+    frame.places[stage.target] = tile.rows(height, row.dim - top.dim if row else 0, "f32")
+    product = _Product(tile, row)
     with frame.tasks([row_blocks, tile.blocks]):
         start = frame.values[top] = (
             0 if row_blocks.extent == 1 else frame.values[row_blocks] * BLOCK_ROWS
         )
-        stop = code.minimum(start + BLOCK_ROWS, frame.size(count))
-        whole = stop - (stop - start) % height
-        if is_long(count, height - 1):
-            with code.loop(start, whole, height) as first:
-                product.multiply([first + i for i in range(height)], width)
-        if not isinstance(count, int) or count % height:
-            with code.loop(whole, stop) as only:
-                product.multiply([only], min(tile.block, 4 * frame.machine.lanes))
-        tile.sweep(Step(tuple(rows), epilogue), {row: (start, stop)} if row else {})
+        if is_long(count, HEIGHT):
+            product.many_rows(start, code.minimum(start + BLOCK_ROWS, frame.size(count)), epilogue)
+        else:
+            product.few_rows(int(count))
+            tile.sweep(Step(tuple(rows), epilogue), {})
