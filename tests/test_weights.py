@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from opweave import dsl
 from opweave.dsl import DType, ops
 from opweave.runtime import weights
+from opweave.runtime.slabs import Slabs
 
 
 def whole(*shape, dtype=np.float32, seed=0):
@@ -143,3 +144,13 @@ def test_a_pytorch_parameter_may_be_captured(dtype):
     x, weight = whole(2, 5), whole(7, 5, seed=1)
     parameter = torch.nn.Parameter(torch.tensor(weight, dtype=dtype))
     assert_array_equal(dsl.graph(lambda x: x @ parameter.T)(x), x @ weight.T)
+
+
+def test_a_view_of_a_weight_in_a_slab_outlives_it_and_its_neighbours():
+    slabs, arrays = Slabs(), [whole(101, 103, seed=seed) for seed in range(3)]
+    copies = [slabs.holding(array) for array in arrays]
+    assert copies[1].ctypes.data - copies[0].ctypes.data == -(-arrays[0].nbytes // 64) * 64
+    view = copies[1].T
+    del copies
+    gc.collect()
+    assert_array_equal(view, arrays[1].T)

@@ -18,6 +18,7 @@ from opweave.errors import ArgumentError
 from opweave.runtime.array import aligned_copy, in_place, row_major
 from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.resident import Resident
+from opweave.runtime.slabs import Slabs
 
 Data: TypeAlias = npt.NDArray[Any]
 
@@ -25,6 +26,7 @@ COPIED_BYTES = 2**16
 
 _forms: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
+_slabs = Slabs()
 
 
 def _digest(array: Data) -> tuple[Any, ...]:
@@ -131,6 +133,6 @@ def prepared(
         form = in_place(prepare(*originals))
         for original in originals:
             _release_pages(original)
-        return form
+        return form if isinstance(form, Resident) else _slabs.holding(form)
 
     return _stored(key, make)

@@ -48,7 +48,9 @@ def _planes(layout: Format) -> dict[Part, Plane]:
 
 def _panel_types(layout: Format, rows: Size, blocks: Size, like: Value) -> dict[Part, TensorType]:
     steps = layout.weights // STEP
-    parts: dict[Part, tuple[DType, int, int]] = {"units": (DType.float16, 1, 1 + layout.has_offsets)}
+    parts: dict[Part, tuple[DType, int, int]] = {
+        "units": (DType.float16, 1, 1 + layout.has_offsets)
+    }
     if layout.factor:
         parts["factors"] = DType.int8, steps, 2
     parts |= {part: (DType.int32, steps, plane.bits) for part, plane in _planes(layout).items()}

@@ -148,9 +148,11 @@ class _Product:
             )
 
     def _prefetch(self) -> None:
-        """A step's share of a later block. Panels follow each other, so it runs on into the next."""
+        """A step's share of a later block, which may be in the next task's panel."""
         frame, code, steps = self.frame, self.code, int(extent_of(self.steps))
-        loads = {x.detail: x for x in reversed(self.nodes) if x.op == "load" and self.own in x.loops}
+        loads = {
+            x.detail: x for x in reversed(self.nodes) if x.op == "load" and self.own in x.loops
+        }
         lengths = {
             memory: int(stride(x.indices[0], self.block) or 0) * x.dtype.size_in_bytes
             for memory, x in loads.items()
