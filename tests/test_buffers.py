@@ -5,7 +5,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from opweave import dsl
+from opweave.dialect.registration import parse
 from opweave.dsl import DType, ops
+from opweave.lowering.planner import read_module
+from opweave.runtime import plan
 
 SQUARE = np.arange(70 * 70, dtype=np.float32).reshape(70, 70) % 13
 
@@ -191,3 +194,39 @@ def test_a_buffer_that_is_not_an_argument_is_refused(use):
     buffer = dsl.Buffer(np.zeros((), np.float32))
     with pytest.raises(TypeError, match=r"cannot capture a dsl\.Buffer"):
         dsl.graph(lambda: use(buffer))()
+
+
+def _update_cache(cache, rows, positions):
+    ops.buffer_store(cache, ops.index_copy(ops.buffer_load(cache), rows, positions, axis=1))
+    return ops.sum(ops.buffer_load(cache), None)
+
+
+def test_a_scatter_into_a_buffer_copies_nothing_and_fails_before_it_writes():
+    cache_type = dsl.BufferType(DType.float32, ["heads", 50, 8])
+    f = dsl.graph(_update_cache, inputs=[cache_type, "f32[heads, n, 8]", "i64[n]"])
+    _, (planned,), _ = read_module(parse(f.mlir(stage="linalg")))
+    assert not any(isinstance(step, plan.Copy) for step in planned.steps)
+
+    expected, rows = np.zeros((2, 50, 8), np.float32), SQUARE[:6, :8].reshape(2, 3, 8)
+    cache = dsl.Buffer(expected)
+    for positions in ([7, 0, -1], [4, 4, -50]):
+        expected[:, positions] = rows
+        assert f(cache, rows, np.array(positions)).tolist() == [[[expected.sum()]]]
+    for positions in ([1, 2, 50], [1, -51, 2]):
+        with pytest.raises(IndexError, match="size 50"):
+            f(cache, rows + 1, np.array(positions))
+    f(cache, rows[:, :0], np.zeros(0, np.int64))
+    assert_array_equal(cache, expected)
+    f(dsl.Buffer(expected[:0]), rows[:0], np.array([1, 2, 50]))  # No element goes there.
+
+
+def test_a_scatter_into_a_buffer_may_read_that_buffer():
+    @dsl.graph
+    def f(b, positions):
+        old = ops.buffer_load(b)
+        ops.buffer_store(b, ops.index_copy(old, ops.flip(old, 0), positions))
+        return old + 0
+
+    buffer = dsl.Buffer(SQUARE)
+    assert_array_equal(f(buffer, np.arange(70)), SQUARE)
+    assert_array_equal(buffer, SQUARE[::-1])

@@ -23,6 +23,7 @@ from opweave.passes.roots import (
     is_free,
 )
 from opweave.passes.scales import fold_scales
+from opweave.passes.stores import check_stores
 from opweave.passes.weights import prepare_weights
 from opweave.passes.winograd import use_winograd
 
@@ -179,4 +180,4 @@ def group_into_kernels(function: Function, fuse: bool = True) -> Function:
 def fuse(function: Function) -> list[Function]:
     """Decompose, prepare weights, and group primitives into one ow.fusion per kernel."""
     convolved = use_winograd(fold_scales(cancel_layouts(decompose(function))))
-    return [*map(group_into_kernels, prepare_weights(convolved))]
+    return [group_into_kernels(check_stores(f)) for f in prepare_weights(convolved)]

@@ -230,6 +230,7 @@ class Nest:
         if op.definition in IN_PLACE:
             if op.definition is ops.put:
                 index = reader.compute(op, at, scattered_index)
+                reader.checks = [c for c in reader.checks if not (c.op is op and op.prechecked)]
             else:
                 index = reader.compute(
                     op, at, lambda op, at, read: box_index(op, at, source.shape, read)

@@ -139,9 +139,8 @@ class Roots:
             ]
         elif op.definition in IN_PLACE:
             demands[0] = _Demand(stored=True)
-            demands[1:] = [replace(own, unchecked=op.definition is ops.update_slice)] * len(
-                demands[1:]
-            )
+            unchecked = op.definition is ops.update_slice or bool(op.prechecked)
+            demands[1:] = [replace(own, unchecked=unchecked)] * len(demands[1:])
             self._overwritten[op.operands[0]] = own.position
             if load := producer(op.operands[0], ops.buffer_load):
                 self._overwritten[load.operands[0]] = own.position

@@ -67,10 +67,17 @@ take.batch(lambda op, x, *indices: take(x, [ops.iota(indices[0].shape, 0), *indi
 
 
 @primitive()
-def put(x: Value, updates: Value, indices: Sequence[Value], accumulate: bool = False) -> TensorType:
+def put(
+    x: Value,
+    updates: Value,
+    indices: Sequence[Value],
+    accumulate: bool = False,
+    prechecked: bool | None = None,
+) -> TensorType:
     """`x` with `updates` stored at, or added to, the places that `take` would read.
 
-    Updates apply in row-major order, so the last one to a place stands.
+    Updates apply in row-major order, so the last one to a place stands. If the indices are
+    `prechecked`, one out of range raises nothing, and stands for 0.
     """
     if _check_indices(x, indices) != updates.shape:
         raise ShapeError(f"the updates {updates.type} differ in shape from the indices")
