@@ -3,7 +3,7 @@
 from torch.nn import functional
 
 from opweave.dsl import ops
-from table.harness import Table, as_list, f32, ints, normal, op, uniform
+from table.harness import LONG, Table, as_list, f32, ints, normal, op, uniform
 
 case = Table()
 IMAGE, WIDE = normal(2, 5, 7, 3), normal(2, 5, "k", 3)
@@ -22,7 +22,7 @@ case(
     [normal(2, "k", 4), normal(3, 2, 6), normal(6)],
     lambda x, w, b: ops.conv1d(x, w, stride=2, padding=(1, 1), groups=2, bias=b),
     channels_first(lambda x, w, b: functional.conv1d(x, w.permute(2, 1, 0), b, 2, 1, groups=2)),
-    grad=False,
+    grad=LONG,
 )
 case(
     "conv_transpose.volume",
@@ -33,7 +33,7 @@ case(
             x, w.permute(4, 3, 0, 1, 2), None, 2, (1, 0, 1), 1, 2
         )
     ),
-    grad=False,
+    grad=LONG,
 )
 CEIL = dict(kernel_size=(2, 3), stride=2, padding=1, ceil_mode=True)
 case(
@@ -87,25 +87,25 @@ for id, x, build, reference in [
         channels_first(functional.interpolate, (8, 3), mode="bilinear"),
     ),
 ]:
-    case(id, [x], build, reference, grad=False)
+    case(id, [x], build, reference, grad=LONG)
 case(
     "grid_sample.bilinear",
     [IMAGE, uniform(-1.3, 1.3, 2, 3, 4, 2)],
     op("grid_sample"),
     channels_first(functional.grid_sample, align_corners=False),
-    grad=False,
+    grad=LONG,
 )
 case(
     "batch_norm.running",
     [WIDE, normal(3), uniform(0.5, 2, 3), normal(3), normal(3)],
     op("batch_norm"),
-    channels_first(functional.batch_norm),
-    grad=False,
+    lambda x, mean, var, weight, bias: (x - mean) / (var + 1e-5).sqrt() * weight + bias,
+    grad=LONG,
 )
 case(
     "group_norm.affine",
     [normal(2, "k", 6), normal(6), normal(6)],
     lambda x, weight, bias: ops.group_norm(x, 2, weight, bias),
     channels_first(lambda x, weight, bias: functional.group_norm(x, 2, weight, bias)),
-    grad=False,
+    grad=LONG,
 )

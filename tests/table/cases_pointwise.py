@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from opweave import dsl
 from opweave.dsl import ops
-from table.harness import Table, bools, f32, given, i32, inf, ints, nan, normal, op, uniform
+from table.harness import LONG, Table, bools, f32, given, i32, inf, ints, nan, normal, op, uniform
 
 case = Table()
 X, WIDE = normal(19), normal(37, scale=4)
@@ -48,7 +48,7 @@ for name, ref, x in [
     case(f"{name}.f32", [x], op(name), ref, grad=False)
 
 case("polygamma.f32", [WIDE], lambda x: ops.polygamma(2, x), lambda x: torch.polygamma(2, x))
-case("celu.f32", [WIDE], op("celu", 1.7), lambda x: functional.celu(x, 1.7), grad=False)
+case("celu.f32", [WIDE], op("celu", 1.7), lambda x: functional.celu(x, 1.7), grad=LONG)
 case("elu.f32", [WIDE], op("elu", 0.6), lambda x: functional.elu(x, 0.6))
 case("hardswish.kinks", [WHOLE], op("hardswish"), functional.hardswish)
 case("hardtanh.kinks", [WHOLE], op("hardtanh", -2, 3), lambda x: functional.hardtanh(x, -2, 3))
@@ -67,7 +67,7 @@ case("xlogy.f32", [X, uniform(0.1, 5, 19)], op("xlogy"), torch.xlogy)
 case("ldexp.f32", [X, X], op("ldexp"), lambda x, exponent: x * 2**exponent)
 case("lerp.f32", [X, X, X], op("lerp"), torch.lerp)
 case("clamp.kinks", [WHOLE], op("clamp", -2, 3), lambda x: x.clamp(-2, 3))
-case("clamp.crossed_tensors", [X, X, X], op("clamp"), torch.clamp, grad=False)
+case("clamp.crossed_tensors", [X, X, X], op("clamp"), torch.clamp, grad=LONG)
 case("maximum.nan", [SPECIAL, normal(7)], op("maximum"), torch.maximum, grad=False)
 case("minimum.nan", [normal(7), SPECIAL], op("minimum"), torch.minimum, grad=False)
 case("lt.ties", [ints(0, 3, 19)] * 2, op("lt"), torch.lt)
@@ -84,7 +84,7 @@ for name in ("addcmul", "addcdiv"):
         [normal(3, 1), X, uniform(1, 2, 3, 19)],
         op(name, 0.3),
         lambda *xs, name=name: getattr(torch, name)(*xs, value=0.3),
-        grad=False,
+        grad=LONG,
     )
 case(
     "isclose.special",

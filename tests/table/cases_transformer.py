@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from table.harness import Table, ints, normal, op
+from table.harness import LONG, Table, ints, normal, op
 
 case = Table()
 X = normal("n", 19)
@@ -30,43 +30,48 @@ for variant, interleaved in [("halves", False), ("interleaved", True)]:
         [normal(2, "n", 9), ints(90_000, 100_000)],
         op("rope", base=500, rotary_dim=6, interleaved=interleaved),
         lambda x, offset, interleaved=interleaved: rope(x, offset, 6, interleaved),
-        grad=interleaved,
+        grad=LONG or interleaved,
     )
 case(
     "rotate_pairs.whole",
     [normal(2, 3, 8), normal(3, 4)],
     op("rotate_pairs"),
     lambda x, angles: rotated(x, angles, False),
-    grad=False,
+    grad=LONG,
 )
 case(
     "split_qkv_heads.grouped",
     [normal(2, "n", 24)],
     op("split_qkv_heads", 4, 2),
     lambda x: [part.unflatten(-1, (-1, 3)).transpose(1, 2) for part in x.split([12, 6, 6], -1)],
-    grad=False,
+    grad=LONG,
 )
 case(
     "concatenate_heads.symbolic",
     [normal(2, 3, "n", 5)],
     op("concatenate_heads"),
     lambda x: torch.cat(x.unbind(1), -1),
-    grad=False,
+    grad=LONG,
 )
 case(
     "masked_softmax.causal",
     [normal(2, 5, 7), normal(7)],
     op("masked_softmax", scale=0.3, is_causal=True),
     lambda x, mask: (x * 0.3 + mask + torch.full((5, 7), -torch.inf).triu(3)).softmax(-1),
-    grad=False,
+    grad=LONG,
 )
 case(
     "scaled_dot_product_attention.grouped_causal",
     [normal(2, 6, 5, 4), normal(2, 2, 7, 4), normal(2, 2, 7, 3)],
     op("scaled_dot_product_attention", is_causal=True, enable_gqa=True),
     lambda *xs: functional.scaled_dot_product_attention(*xs, is_causal=True, enable_gqa=True),
-    grad=False,
+    grad=LONG,
 )
+
+
+def layer_norm(x, gamma):
+    """PyTorch's own has a wrong third derivative."""
+    return (x - x.mean(-1, True)) * (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt() * gamma
 
 
 def pulled(function):
@@ -81,6 +86,6 @@ for name, rest, reference in [
     ("gelu", [], pulled(functional.gelu)),
     ("softmax", [], lambda g, y: torch._softmax_backward_data(g, y, -1, y.dtype)),
     ("rms_norm", [], pulled(lambda x: functional.rms_norm(x, [19], eps=1e-6))),
-    ("layer_norm", [normal(19)], pulled(lambda x, gamma: functional.layer_norm(x, [19], gamma))),
+    ("layer_norm", [normal(19)], pulled(layer_norm)),
 ]:
-    case(f"{name}_backward.symbolic", [X, X, *rest], op(f"{name}_backward"), reference, grad=False)
+    case(f"{name}_backward.symbolic", [X, X, *rest], op(f"{name}_backward"), reference, grad=LONG)

@@ -122,7 +122,8 @@ def max_pool_with_indices(
 ) -> tuple[Value, Value]:
     """`max_pool`, and the i64 row-major position of each maximum within its image.
 
-    The first of several equal elements wins.
+    The first of several equal elements wins. A dilated window that holds only padding has the
+    position `2 ** 62`.
     """
     return _largest(input, _Windows(kernel_size, stride, dilation, padding, ceil_mode))
 

@@ -98,7 +98,7 @@ def _polygamma_of_positive(n: int, x: Scalar) -> Scalar:
     """The recurrence moves `x` up until the asymptotic series holds."""
     shift = _by_width(x, 5, 10) + n // 2
     # A root of the factorial goes into each base, where it cannot underflow too soon.
-    root = math.factorial(n) ** (1 / (n + 1))
+    root = math.pow(math.factorial(n), 1 / (n + 1))
     far, z = x + shift, 1 / ((x + shift) * (x + shift))
     series = [c / math.factorial(n) for c in _corrections(n, _by_width(x, 4, 9))]
     rest = 0.5 + polynomial(z, series) / far

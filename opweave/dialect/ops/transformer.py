@@ -53,8 +53,10 @@ def _partners(x: Value, interleaved: bool) -> Value:
         first, second = ops.split(x, [width // 2, width - width // 2], -1)
         return ops.concat([-second, first], -1)  # type: ignore[no-any-return]
     # Two shifted views, which unlike a swap within pairs are read a vector at a time.
-    padded = ops.pad(x, [0, 0] * (x.rank - 1) + [1, 1])
-    before, after = (ops.narrow(padded, -1, start, width) for start in (0, 2))
+    before, after = (
+        ops.narrow(ops.pad(x, [0, 0] * (x.rank - 1) + [1 - start, start]), -1, start, width)
+        for start in (0, 1)
+    )
     return ops.where(ops.iota(x.shape, -1) & 1 == 0, -after, before)
 
 
@@ -118,10 +120,13 @@ def rope(
     for part in (positions := promotion.as_value(positions), promotion.as_value(offset)):
         promotion.check_dtype(part, NUMBERS, "a position")
     # In f32, the angle at position 100,000 would be off in its third decimal.
-    places = ops.cast(positions, DType.float64) + ops.cast(offset, DType.float64)
-    pairs = ops.cast(ops.iota([width // 2], 0), DType.float64)
+    columns = (ops.unsqueeze(ops.cast(part, DType.float64), -1) for part in (positions, offset))
+    # Broadcast first, so that one kernel makes the whole table.
+    places, shift, pairs = promotion.broadcast(
+        *columns, ops.cast(ops.iota([width // 2], 0), DType.float64)
+    )
     frequencies = ops.exp(pairs * (-2 * math.log(base)) / width)
-    return rotate_pairs(x, ops.unsqueeze(places, -1) * frequencies, interleaved)
+    return rotate_pairs(x, (places + shift) * frequencies, interleaved)
 
 
 @wrapper
