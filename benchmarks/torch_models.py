@@ -1,7 +1,8 @@
 """Four real models under torch.compile: opweave beside Inductor. See docs/pytorch.md.
 
 Each model and backend gets a process of its own, with empty caches. opweave runs with fallback
-off, and its outputs must be within TOLERANCE of eager PyTorch's.
+off, and its outputs must be within TOLERANCE of eager PyTorch's. Gradients are small, so their
+error is taken relative to the largest of each tensor.
 """
 
 import argparse
@@ -19,7 +20,16 @@ from run import environment
 
 TOLERANCE = 1e-3
 TOKENS, NEW_TOKENS, ROUNDS = 128, 32, 5
-TEXT = "A compiler turns a program that people can read into one that a machine can run. "
+TEXT = (
+    "A compiler turns a program that people can read into one that a machine can run. It first "
+    "checks that the text makes sense, and builds a picture of what has to be computed. Then it "
+    "looks for work that need not be done at all, and for steps that can share one trip through "
+    "memory. Only at the very end does it choose instructions and registers. Most of this is "
+    "hidden from the author, who sees just the time that the build takes and the speed of the "
+    "result. When either is poor, a profile usually shows one or two places that deserve a closer "
+    "look, and the rest can be left alone. Good tools make that search short, because they say "
+    "which line each cost came from."
+)
 BACKENDS = {
     "opweave": {"backend": "opweave", "options": {"fallback": False}},
     "inductor": {"backend": "inductor"},
@@ -40,7 +50,7 @@ def load(kind, name, **options):
 def tokens(name, count):
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(name)(TEXT * count, return_tensors="pt").input_ids[
+    return AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[
         :, :count
     ]
 
@@ -110,6 +120,17 @@ def timed(run):
     return time.perf_counter() - start, outputs
 
 
+def largest_error(outputs, expected, relative):
+    import torch
+
+    # A key's bias has a gradient of 0, which leaves nothing but rounding to be relative to.
+    errors = [
+        (got - want).abs().max() / (want.abs().max().clamp(min=1e-4) if relative else 1)
+        for got, want in zip(outputs, expected, strict=True)
+    ]
+    return torch.stack(errors).max().item()  # Unlike Python's max, it keeps a NaN.
+
+
 def serve(workload, backend, device):
     """Compiles and checks, then times one round for each line on standard input."""
     import torch
@@ -122,9 +143,7 @@ def serve(workload, backend, device):
     if backend == "opweave":
         BACKENDS[backend]["options"]["device"] = device
     first, outputs = timed(lambda: compiled_in_place(model, BACKENDS[backend]) or run())
-    error = max(
-        (got - want).abs().max().item() for got, want in zip(outputs, expected, strict=True)
-    )
+    error = largest_error(outputs, expected, relative=workload not in INFERENCE)
     del outputs, expected
     run()
     print(json.dumps({"eager": eager, "first": first, "error": error}), file=channel, flush=True)

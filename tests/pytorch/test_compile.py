@@ -144,6 +144,20 @@ def test_a_weight_is_prepared_again_when_it_changes():
     assert len(report.graphs) == 5  # At its third change the weight became an argument.
 
 
+@torch.no_grad()
+def test_equal_modules_share_a_graph_but_keep_their_own_weights():
+    compiled, x = strict(lambda layer, x: layer(x)), torch.randn(4, 32)
+    layers = [nn.Linear(32, 32) for _ in range(4)]
+    with reporting() as report:
+        for layer in layers * 3:
+            assert_close(compiled(layer, x), layer(x))
+        assert len(report.graphs) == 4
+        for _ in range(8):
+            layer = nn.Linear(32, 32)
+            assert_close(compiled(layer, x), layer(x))
+    assert len(report.graphs) < 4 + 8  # After a few that ran once, weights become arguments.
+
+
 def small_network():
     return nn.Sequential(
         nn.Conv2d(3, 8, 3, padding=1),

@@ -2,7 +2,8 @@
 
 import operator
 import threading
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from opweave.frontends.pytorch import frozen, reports
+from opweave.frontends.pytorch import reports
 from opweave.frontends.pytorch.flow import Flow, example_of, is_store
+from opweave.frontends.pytorch.frozen import MOST_CHANGES, Frozen, can_freeze
 from opweave.frontends.pytorch.partition import partition, refusals
 from opweave.frontends.pytorch.regions import Region
 from opweave.frontends.pytorch.sizes import evaluate
@@ -40,7 +42,8 @@ class _Schedule:
         for part in reversed(parts):
             nodes = part if isinstance(part, list) else [part]
             results = [node for node in nodes if node in needed]
-            dying = [node for node in flow.sources(nodes) if node not in needed]
+            kept = needed.union(nodes, weights)
+            dying = [node for node in flow.sources(nodes) if node not in kept]
             step = Region(flow, part, results, weights, options.device) if part is nodes else part
             self.steps.insert(0, (step, dying))
             needed |= self._needs(nodes)
@@ -90,6 +93,15 @@ class _Schedule:
         return map_arg(flow.output.args[0], value)
 
 
+class _Instance:
+    """A graph with one module's weights. Dynamo gives equal modules the same graph."""
+
+    def __init__(self, weights: Frozen, owners: Sequence[Any], forget: Callable[..., None]) -> None:
+        self.weights, self.calls = weights, 0
+        self.schedule: _Schedule | None = None
+        self._owners = [weakref.ref(owner, forget) for owner in owners]
+
+
 class Program:
     """A graph from AOTAutograd. It is compiled at its first call, which brings the weights."""
 
@@ -101,22 +113,42 @@ class Program:
         # AOTAutograd then passes one list. Its wrappers copy only the instance's own attributes.
         self._boxed_call = True
         self._refused = refusals(module)
-        self._frozen: frozen.Frozen | None = None
-        self._schedule: _Schedule | None = None
+        self._weights: list[int] | None = None  # Positions among the arguments, as is the next.
+        self._parameters: list[int] = []
+        self._instances: dict[tuple[int, ...], _Instance] = {}
+        self._short_lived = 0
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Any:
         with self._lock:
-            if self._frozen is None:
-                self._frozen = frozen.Frozen(self._weight_positions(args), args)
-            elif changed := self._frozen.changed(args):
-                self._frozen.accept(changed, args)
-                self._schedule = None
-            if self._schedule is None:
-                self._schedule = self._compile({at: args[at] for at in self._frozen.positions})
-                reports.publish(reports.Partition(self._kind, self._schedule.summary()))
-            schedule = self._schedule
+            instance = self._instance(args)
+            if changed := instance.weights.changed(args):
+                instance.weights.accept(changed, args)
+                instance.schedule = None
+            if instance.schedule is None:
+                instance.schedule = self._compile({i: args[i] for i in instance.weights.positions})
+                reports.publish(reports.Partition(self._kind, instance.schedule.summary()))
+            instance.calls += 1
+            schedule = instance.schedule
         return schedule.run(args)
+
+    def _instance(self, args: Sequence[Any]) -> _Instance:
+        if self._weights is None:
+            self._weights = self._weight_positions(args)
+            self._parameters = [i for i in self._weights if isinstance(args[i], torch.nn.Parameter)]
+        owners = [args[position] for position in self._parameters]
+        if (key := tuple(map(id, owners))) not in self._instances:
+            positions = [position for position in self._weights if can_freeze(args[position])]
+            if self._short_lived > MOST_CHANGES:  # The parameters are made anew for each call.
+                key, owners, positions = (), [], []
+            made = _Instance(Frozen(positions, args), owners, lambda _: self._forget(key))
+            return self._instances.setdefault(key, made)
+        return self._instances[key]
+
+    def _forget(self, key: tuple[int, ...]) -> None:
+        """Frees the packed weights of a module that is gone."""
+        if instance := self._instances.pop(key, None):
+            self._short_lived += instance.calls == 1
 
     def _weight_positions(self, args: Sequence[Any]) -> list[int]:
         nodes = self._module.graph.find_nodes(op="placeholder")
@@ -125,7 +157,6 @@ class Program:
             for position, (node, tensor) in enumerate(zip(nodes, args, strict=True))
             if id(tensor) in self._constants
             and isinstance(tensor, torch.Tensor)
-            and frozen.can_freeze(tensor)
             and all(type(size) is int for size in example_of(node).shape)
             and not any(is_store(user) and user.args[0] is node for user in node.users)
         ]

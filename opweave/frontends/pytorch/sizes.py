@@ -59,8 +59,13 @@ def _whole(rounding: Callable[[Value], Value]) -> Callable[[Any], Value]:
     return lambda x: ops.cast(rounding(_wide(x)), DType.int64)
 
 
-def _maximum(a: Any, b: Any) -> Any:
-    return Dim(f"max({a}, {b})") if isinstance(a, Size) and isinstance(b, Size) else ops.max(a, b)
+def maximum(a: Any, b: Any) -> Any:
+    """The larger of two numbers, which is a size if both are."""
+    if isinstance(a, Value) or isinstance(b, Value):
+        return ops.max(a, b)
+    if isinstance(a, float) or isinstance(b, float):
+        return ops.max(_wide(a), _wide(b))
+    return b + (Dim(f"max({excess}, 0)") if isinstance(excess := a - b, Dim) else max(excess, 0))
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -76,12 +81,12 @@ def _folded(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": _folded(operator.add),
     "Mul": _folded(operator.mul),
-    "Max": _folded(_maximum),
-    "Min": _folded(lambda a, b: a - _maximum(a - b, 0)),
+    "Max": _folded(maximum),
+    "Min": _folded(lambda a, b: a - maximum(a - b, 0)),
     "And": _folded(operator.and_),
     "Or": _folded(operator.or_),
     "Not": operator.invert,
-    "Abs": lambda x: _maximum(x, -x),
+    "Abs": lambda x: maximum(x, -x),
     "Identity": lambda x: x,
     "Pow": _power,
     "PowByNatural": operator.pow,

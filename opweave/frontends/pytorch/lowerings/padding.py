@@ -12,7 +12,7 @@ from opweave.frontends.pytorch.lowerings.shaping import (
     pulled_back,
     widened,
 )
-from opweave.frontends.pytorch.sizes import Size
+from opweave.frontends.pytorch.sizes import Size, maximum
 
 Pad = Callable[[Value, Sequence[Size]], Value]
 
@@ -21,7 +21,7 @@ def _padded(pad: Pad, x: Value, sides: Sequence[Any]) -> Value:
     """`sides` has two amounts for each of the last axes, starting with the very last."""
     fixed(*(side for side in sides if not isinstance(side, Dim)), None)
     pairs = [*zip(sides[::2], sides[1::2], strict=True), *[(0, 0)] * (x.rank - len(sides) // 2)]
-    grown = [(Dim(f"max({before}, 0)"), Dim(f"max({after}, 0)")) for before, after in pairs[::-1]]
+    grown = [(maximum(before, 0), maximum(after, 0)) for before, after in pairs[::-1]]
     result = pad(x, [side for pair in grown for side in pair])
     for axis, (before, after) in enumerate(reversed(pairs)):
         if (before, after) != grown[axis]:

@@ -66,7 +66,7 @@ def _sign_bit(x: Value) -> Value:
 
 
 _SAME_NAME = """
-    acos acosh asin asinh atan atanh cos cosh erf erfc exp exp2 expm1 log
+    acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma log
     log10 log1p log2 relu rsqrt sigmoid silu sin sinh sqrt tan tanh elu gelu hardsigmoid hardswish
     hardtanh leaky_relu mish softplus ceil floor trunc
 """

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 
-from opweave.dsl import Dim, DType, Value, ops
+from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.flow import base_of, example_of
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
 from opweave.frontends.pytorch.lowerings.shaping import (
@@ -21,7 +21,7 @@ from opweave.frontends.pytorch.lowerings.shaping import (
     with_size,
 )
 from opweave.frontends.pytorch.reports import UnsupportedError
-from opweave.frontends.pytorch.sizes import Size
+from opweave.frontends.pytorch.sizes import Size, maximum
 from opweave.frontends.pytorch.tensors import memory_order
 
 
@@ -77,9 +77,7 @@ def slice_start(call: Call, position: int, start: Any, size: Size) -> Any:
     if start is None:
         return 0
     first = counted_from_front(call, position, start, size)
-    if isinstance(first, Value):
-        return ops.max(first, 0)
-    return first if first is start else Dim(f"max({first}, 0)")
+    return first if first is start else maximum(first, 0)
 
 
 @lowers(aten.slice.Tensor, takes_complex=True)
@@ -210,4 +208,4 @@ def _resize(call: Call, x: Value, size: Any) -> Value:
     flat = ops.reshape(ops.permute(x, storage_order(call.argument(0))), [have])
     if memory_order(call.examples[0]):
         raise UnsupportedError("it has no lowering for this memory format")
-    return narrow(ops.pad(flat, [0, Dim(f"max({want - have}, 0)")]), 0, 0, want)
+    return narrow(ops.pad(flat, [0, maximum(want - have, 0)]), 0, 0, want)
