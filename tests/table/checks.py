@@ -14,23 +14,24 @@ from table.harness import SIZES, as_list, mismatch, widen
 LANES = 3
 
 
-def _graph(case, fn, specs):
+def _graph(case, fn, specs, device="cpu"):
     """`fn` as a graph, which is compiled only once if the case has symbolic dims."""
     inputs = [spec.signature() for spec in specs] if case.symbolic else None
-    return dsl.graph(lambda *xs: tuple(as_list(fn(*xs))), inputs=inputs, weights=case.weights)
+    options = {"inputs": inputs, "weights": case.weights, "device": device}
+    return dsl.graph(lambda *xs: tuple(as_list(fn(*xs))), **options)
 
 
-def _arguments(specs, arrays):
+def _arguments(specs, arrays, device="cpu"):
     pairs = zip(specs, arrays, strict=True)
-    return [dsl.Buffer(array) if spec.mutable else array.copy() for spec, array in pairs]
+    return [dsl.Buffer(array, device) if spec.mutable else array.copy() for spec, array in pairs]
 
 
-def _compile(case, fn, specs):
+def _compile(case, fn, specs, device="cpu"):
     """A function that gives the outputs, then the final contents of each buffer argument."""
-    graph = _graph(case, fn, specs)
+    graph = _graph(case, fn, specs, device)
 
     def call(*arrays):
-        args = _arguments(specs, arrays)
+        args = _arguments(specs, arrays, device)
         outputs = [np.asarray(y) for y in graph(*args)]
         for spec, arg, array in zip(specs, args, arrays, strict=True):
             if spec.mutable:
@@ -47,10 +48,15 @@ def _assert_match(case, what, got, want, gradient=False):
     assert problem is None, f"{what}: {problem}"
 
 
-def check_values(case):
-    run = _compile(case, case.build, case.inputs)
+def check_values(case, device="cpu"):
+    run = _compile(case, case.build, case.inputs, device)
     for arrays in case.samples():
         _assert_match(case, "value", run(*arrays), case.expected(arrays))
+
+
+def linalg_of(case, device):
+    graph = _graph(case, case.build, case.inputs, device)
+    return graph.mlir(*_arguments(case.inputs, case.samples()[0]), stage="linalg")
 
 
 def check_ir(case):
@@ -90,7 +96,7 @@ def _reference(case, derivative, arrays, outputs, seeds, like):
     return want
 
 
-def check_derivatives(case):
+def check_derivatives(case, device="cpu"):
     """Reverse and forward mode along random directions, and the primal results of both."""
     outputs, count, floats = _float_outputs(case), len(case.inputs), len(case.wrt)
     # A cotangent whose shape is not static is made in the graph, as cos(output).
@@ -105,7 +111,7 @@ def check_derivatives(case):
 
     tangent_specs = [case.inputs[i] for i in case.wrt]
     cotangent_specs = [] if derived else tangent_specs[:1] * len(outputs)  # Types are inferred.
-    run = _compile(case, both_modes, case.inputs + tangent_specs + cotangent_specs)
+    run = _compile(case, both_modes, case.inputs + tangent_specs + cotangent_specs, device)
     rng, autograd = case.rng("derivatives"), torch.autograd.functional
     for arrays in case.samples():
         expected = case.expected(arrays)

@@ -20,6 +20,11 @@ __all__ = ["attention", "attention_op"]
 FEWEST_TILED_ROWS = 8  # With fewer, a tile's lanes would be mostly empty.
 
 
+def _operand(x: Value) -> Value:
+    """A GPU's tiles multiply halves as they are stored. A CPU's read them widened."""
+    return x if x.device.is_gpu() else ops.widen(x)
+
+
 @dataclass
 class _Scores:
     """The matrix of scores, with queries as its rows or, if `by_key`, as its columns."""
@@ -39,6 +44,7 @@ class _Scores:
 
     def product(self, a: Value, b: Value, subscripts: str) -> Value:
         parts = [self.batch + part for part in ops.letters_of(subscripts)]
+        a, b = ops.widen(a), ops.widen(b)
         return ops.contract(a, b, f"{parts[0]},{parts[1]}->{parts[2]}")  # type: ignore[no-any-return]
 
     def pairs(self, per_query: Value, per_key: Value, letter: str) -> Value:
@@ -121,8 +127,8 @@ def attention_op(
         raise ArgumentError(f"softcap must be positive and finite, or None, not {softcap}")
     if mask is not None:
         promotion.check_dtype(mask, FLOATS | BOOLS, "the mask")
-    scores = _Scores(ops.widen(q), ops.widen(k), v.shape[-1], mask, scale, diagonal, softcap)
-    values = ops.widen(v)
+    scores = _Scores(_operand(q), _operand(k), v.shape[-1], mask, scale, diagonal, softcap)
+    values = _operand(v)
 
     def body() -> list[Value]:
         weights, _, factor = scores.softmax(zero_empty)
@@ -149,10 +155,10 @@ def attention_backward(
 ) -> list[Value]:
     """The cotangents of attention's operands. Tiles of queries, then of keys, redo their scores."""
     dtype = q.dtype
-    g, out, q, k, v = map(ops.widen, (g, out, q, k, v))
+    g, q, k, v = map(_operand, (g, q, k, v))
     by_query = _Scores(q, k, v.shape[-1], mask, scale, diagonal, softcap)
     by_key = _Scores(q, k, v.shape[-1], mask, scale, diagonal, softcap, by_key=True)
-    along = ops.sum(g * out)
+    along = ops.sum(ops.widen(g) * ops.widen(out))
 
     def slopes(scores: _Scores, weights: Value, along: Value) -> Value:
         return scores.hide(scores.before_cap(weights) * (scores.pairs(g, v, "e") - along), 0)

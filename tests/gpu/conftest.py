@@ -1,0 +1,51 @@
+"""Devices and tools. One that is missing skips its tests, unless OPWEAVE_REQUIRE names it."""
+
+import os
+import shutil
+
+import pytest
+
+from opweave.errors import DeviceError
+from opweave.runtime.gpu.discovery import open_gpu
+
+
+def missing(name, reason):
+    (pytest.fail if name in os.environ.get("OPWEAVE_REQUIRE", "").split() else pytest.skip)(reason)
+
+
+def usable(api):
+    try:
+        open_gpu(api)
+    except DeviceError as error:
+        missing(api, error.message)
+    return api
+
+
+def installed(program):
+    return shutil.which(program) or missing(program, f"{program} is not on the PATH")
+
+
+@pytest.fixture
+def vulkan(capfd):
+    yield usable("vulkan")
+    assert "Validation " not in capfd.readouterr().out  # The layer prints its complaints.
+
+
+@pytest.fixture
+def cuda():
+    return usable("cuda")
+
+
+@pytest.fixture(params=["vulkan", "cuda"])
+def device(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def ptxas():
+    return installed("ptxas")
+
+
+@pytest.fixture
+def spirv_val():
+    return installed("spirv-val")

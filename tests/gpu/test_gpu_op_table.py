@@ -1,0 +1,36 @@
+"""Runs the op table on GPUs, and assembles its PTX."""
+
+import os
+
+import offline
+import pytest
+from table import CASES, checks
+
+DIFFERENTIABLE = [case for case in CASES if case.wrt]
+
+
+def each(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
+
+
+@each(CASES)
+def test_values_on_vulkan(case, vulkan):
+    checks.check_values(case, vulkan)
+
+
+@each(CASES)
+def test_values_on_cuda(case, cuda):
+    checks.check_values(case, cuda)
+
+
+@each(DIFFERENTIABLE if os.environ.get("OPWEAVE_LONG_TESTS") else DIFFERENTIABLE[::20])
+def test_derivatives_on_a_gpu(case, device):
+    checks.check_derivatives(case, device)
+
+
+@each(CASES)
+def test_ptx_assembles(case, ptxas):
+    linalg = checks.linalg_of(case, "cuda")
+    for architecture in ("sm_80", "sm_90"):
+        if entries := offline.images(linalg, architecture):
+            assert "Compiling entry function" in offline.assemble(ptxas, entries)
