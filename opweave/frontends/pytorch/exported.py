@@ -112,20 +112,21 @@ class _Exported:
             translator.give(node, inputs[node])
         for node, (_, array) in self.weights.items():
             translator.give(node, ops.constant(array))
-        results = []
         buffers = {node.name: x for node, x in inputs.items()}
         buffers |= {name: inputs[node] for name, node in self.state.items()}
-        specs = self.program.graph_signature.output_specs
-        for spec, value in zip(specs, self._run(translator), strict=True):
-            if spec.kind is OutputKind.USER_OUTPUT:
-                results.append(value)
-            else:
-                ops.buffer_store(buffers[spec.target], value)
-        return _plain(self.program.call_spec.out_spec.unflatten(results))
+        return _plain(self.program.call_spec.out_spec.unflatten(self._run(translator, buffers)))
 
-    def _run(self, translator: Translator) -> Sequence[Any]:
+    def _run(self, translator: Translator, buffers: Mapping[str, Value]) -> Sequence[Any]:
+        """Gives the results. A store comes straight after its value, so that it is in place."""
+        specs = self.program.graph_signature.output_specs
+        outputs = list(zip(specs, self.flow.output.args[0], strict=True))
+        stores = [(node, s.target) for s, node in outputs if s.kind is not OutputKind.USER_OUTPUT]
         try:
-            return translator.run(self.flow.work, self.flow.output.args[0])  # type: ignore[no-any-return]
+            for node, target in sorted(stores):  # Nodes compare by their place in the graph.
+                earlier = [each for each in self.flow.work if each < node]
+                ops.buffer_store(buffers[target], translator.run(earlier, node))
+            results = [node for s, node in outputs if s.kind is OutputKind.USER_OUTPUT]
+            return translator.run(self.flow.work, results)  # type: ignore[no-any-return]
         except RefusedError as error:
             raise fallback_of(*next(iter(error.reasons.items()))).error(_NO_FALLBACK) from None
 
