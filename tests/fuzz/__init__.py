@@ -1,0 +1,1 @@
+"""Random graphs, compared with a reference and with themselves. docs/fuzzing.md has the method."""

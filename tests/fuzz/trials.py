@@ -1,0 +1,84 @@
+"""Numbered trials: which comparison a number gets, its program, and shrinking that."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis.database import InMemoryExampleDatabase
+
+from fuzz import comparisons
+from fuzz.derivatives import derivatives
+from fuzz.generator import programs
+from opweave.errors import ShapeError
+
+
+@dataclass(frozen=True)
+class Comparison:
+    run: Callable
+    share: int  # Of the trials, in twentieths.
+    needs: dict = field(default_factory=dict)  # Arguments for `programs`.
+
+
+COMPARISONS = {
+    "reparsed": Comparison(comparisons.reparsed, 5),
+    "unfused": Comparison(comparisons.unfused, 4),
+    "vulkan": Comparison(comparisons.vulkan, 3),
+    "derivatives": Comparison(derivatives, 2, {"floats": ("f64",)}),
+    "mixed-derivatives": Comparison(derivatives, 1),
+    "vmap": Comparison(comparisons.mapped, 2, {"static": True, "without": ("ragged",)}),
+    "avx2": Comparison(comparisons.narrow_vectors, 3),
+}
+
+
+def compare(name, program):
+    """Returns whether the program had to be given static shapes."""
+    try:
+        COMPARISONS[name].run(program)
+    except ShapeError as error:
+        # Sizes that agree in every call may still not be provably equal, and are then refused.
+        if "rebind" not in str(error) or not program.calls[0]:
+            raise
+        COMPARISONS[name].run(program.at_first_sizes())
+        return True
+    return False
+
+
+@dataclass(frozen=True)
+class Trial:
+    seed: int
+    number: int
+    size: int
+    names: tuple  # Of the comparisons to rotate among.
+
+    @property
+    def name(self):
+        turns = [name for name in self.names for _ in range(COMPARISONS[name].share)]
+        return turns[self.number % len(turns)]
+
+    @np.errstate(all="ignore")
+    def run(self, action, shrink=False):
+        """Calls `action` with the program. To `shrink` is to raise the smallest one's error."""
+        strategy = programs(self.size, **COMPARISONS[self.name].needs)
+
+        @settings(
+            database=InMemoryExampleDatabase(),
+            deadline=None,
+            phases=[Phase.reuse, Phase.shrink],
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(strategy)
+        def test(program):
+            action(program)
+
+        # Random bytes draw evenly, and a trial's program does not depend on those before it.
+        source = random.Random(f"{self.seed} {self.number}")
+        try:
+            while test.hypothesis.fuzz_one_input(source.randbytes(2**13)) is None:
+                pass
+        except Exception:
+            if shrink:
+                test()
+            raise
