@@ -5,7 +5,8 @@ import contextlib
 import ml_dtypes
 import numpy as np
 import pytest
-import random_programs
+from fuzz.comparisons import with_reference
+from fuzz.program import Input, Program
 from numpy.testing import assert_array_equal
 
 from opweave import dsl
@@ -27,20 +28,12 @@ MACHINES = {
 SCHEDULES = {
     "map": ("n m", "m", "ops.tanh(ops.add(x, y)), ops.pad(x, [1, 0, 2, 3], value=1)"),
     "transpose": ("n m", "m n", "ops.add(x, y.T), x[::-1, ::2]"),
-    "gather": (
-        "9 m",
-        "m 9",
-        "ops.gather(x, indices(0, 9, 21), 0), ops.gather(y, indices(0, 9, 21), 1)",
-    ),
+    "gather": ("9 m", "m 9", "ops.gather(x, w_at, 0), ops.gather(y, w_at, 1)"),
     "rows": ("n m", "m", "ops.softmax(x, 1), ops.layer_norm(x, y, y, 0.01)"),
     "columns": ("n m", "n m", "ops.sum(x, 0), ops.max(x, axis=0), ops.sum(y, (0, 1))"),
     "scan": ("n m", "n m", "ops.cumsum(x, 0, False, True), ops.cumsum(y, 1, True, False)"),
     "matmul": ("n m", "m n", "ops.relu(ops.matmul(x, y)), ops.matmul(x, x.T)"),
-    "packed": (
-        "n 300",
-        "300",
-        "ops.matmul(x, weight(0, 300, 77)), ops.matmul(y, weight(0, 300, 77))",
-    ),
+    "packed": ("n 300", "300", "ops.matmul(x, w), ops.matmul(y, w)"),
     "matvec": ("n m", "m", "ops.matmul(x, y), ops.matmul(y, x.T)"),
     "attention": ("2 n 24", "2 m 24", "ops.attention(x, y, y, None, True)"),
 }
@@ -51,10 +44,11 @@ def program_of(name, dtype, symbolic):
     sizes = [{"n": 131, "m": 277}, {"n": 1, "m": 17}, {"n": 37, "m": 1}][: 3 if symbolic else 1]
     fixed = {} if symbolic else sizes[0]
     inputs = {
-        x: [int(n) if n.isdigit() else fixed.get(n, n) for n in shape.split()]
+        x: Input(dtype, tuple(int(n) if n.isdigit() else fixed.get(n, n) for n in shape.split()))
         for x, shape in zip("xy", shapes, strict=True)
     }
-    return random_programs.Program(0, dtype, inputs, sizes, [f"all = [{results}]"], ["*all"])
+    weights = {"w_at": Input("i64", (21,), "index", 9), "w": Input(dtype, (300, 77))}
+    return Program(inputs | weights, sizes, [], [results])
 
 
 @pytest.fixture(params=MACHINES)
@@ -76,20 +70,20 @@ def refused_on_sse(machine, uses_f16):
 @pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedule_at_odd_sizes(machine, name, symbolic):
-    random_programs.check(program_of(name, "f32", symbolic))
+    with_reference(program_of(name, "f32", symbolic))
 
 
 @pytest.mark.parametrize("width", [1, 131])
 def test_causal_attention_skips_no_block_of_an_epilogue_as_large_as_its_scores(width):
-    inputs, result = {"x": [131, 8], "v": [131, width]}, "ops.attention(x, x, v, None, True) - v.T"
-    random_programs.check(random_programs.Program(0, "f32", inputs, [{}], [], [result]))
+    inputs = {"x": Input("f32", (131, 8)), "v": Input("f32", (131, width))}
+    with_reference(Program(inputs, [{}], [], ["ops.sub(ops.attention(x, x, v, None, True), v.T)"]))
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "f64"])
 @pytest.mark.parametrize("name", ["map", "rows", "packed"])
 def test_a_schedule_in_other_floats(machine, name, dtype):
     with refused_on_sse(machine, dtype == "f16"):
-        random_programs.check(program_of(name, dtype, symbolic=False))
+        with_reference(program_of(name, dtype, symbolic=False))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])

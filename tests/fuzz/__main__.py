@@ -138,7 +138,7 @@ def main():
     add("--count", type=int, default=20_000, help="graphs to check (default: %(default)s)")
     add("--first", type=int, default=0, help="the number of the first graph")
     add("--processes", type=int, default=os.cpu_count())
-    add("--size", type=int, default=4, help="mean statements in a graph (default: %(default)s)")
+    add("--size", type=int, default=3, help="mean statements in a graph (default: %(default)s)")
     add("--only", nargs="+", choices=COMPARISONS, default=[*COMPARISONS], help="comparisons")
     add("--shrink", type=int, metavar="NUMBER", help="shrink this graph, if it fails")
     args = parser.parse_args()

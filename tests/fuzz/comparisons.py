@@ -57,15 +57,21 @@ def with_reference(program, expectations=None, what="fused"):
         expected.check(found, f"{what}, call {call}")
 
 
-def unfused(program):
-    """Also with no canonicalization, and a kernel for each primitive."""
-    expectations = _expectations(program)
-    with_reference(program, expectations)
+@contextlib.contextmanager
+def without_fusion():
+    """No canonicalization, and a kernel for each primitive."""
     apart = functools.partial(fuse.group_into_kernels, fuse=False)
     with (
         mock.patch.object(fuse, "group_into_kernels", apart),
         mock.patch.dict(stages.STAGES, fused=["fuse"]),
     ):
+        yield
+
+
+def unfused(program):
+    expectations = _expectations(program)
+    with_reference(program, expectations)
+    with without_fusion():
         with_reference(program, expectations, "unfused")
 
 

@@ -72,7 +72,9 @@ def loop(w):
 
 def scan(w):
     xs = w.pick(ranks=WITH_AXES)
-    require(all(0 < n < 40 for n in (xs.shape[0] if isinstance(xs.shape[0], tuple) else xs.shape[:1])))
+    require(
+        all(0 < n < 40 for n in (xs.shape[0] if isinstance(xs.shape[0], tuple) else xs.shape[:1]))
+    )
     carry = w.like(xs.dtype, xs.shape[1:])
     body, lines = w.region([carry, f"{xs}[0]"], [carry, carry])
     _bind(w, lines, 2, f"ops.scan({body}, {carry}, {xs}, reverse={w.chance(0.3)})")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from fuzz import control, layers, statements
+from fuzz import control, layers, library, statements
 from fuzz.program import FLOATS, INTEGERS, Program
 from fuzz.writer import Writer
 
@@ -27,6 +27,7 @@ FAMILIES = {
     "images": _kinds(layers, "convolution convolution convolution pool pool fold resize"),
     "others": _kinds(layers, "quantized fourier loss")
     + _kinds(statements, "random custom collective"),
+    "library": _kinds(library, "function move reduce layer"),
     "buffers": _kinds(control, "load store store_slice store_slice update"),
     "control": _kinds(control, "cond cond loop loop scan call"),
 }

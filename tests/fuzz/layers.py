@@ -76,7 +76,8 @@ def attention(w):
     if w.chance(0.5):
         mask = w.choose([mask, mask, *masks])
         return w.let(f"ops.attention({q}, {k}, {v}, {mask}, {w.chance(0.5)})")
-    require(w.are_finite(q, k, v))  # Once it is raised, what is masked need not be read.
+    # Once it is raised, what is masked need not be read.
+    require(all(w.holds(x, np.isfinite) for x in (q, k, v, *[mask] * bool(given))))
     scores = f"ops.mul(ops.matmul({q}, ops.transpose({k}, -1, -2)), 0.25)"
     if given == q.dtype:
         scores = f"ops.add({scores}, {mask})"

@@ -153,11 +153,20 @@ def _dropout(x, key, p):
     return torch.where(torch.from_numpy(np.asarray(kept)), x / (1 - p), 0)
 
 
+def _sigmoid(x):
+    """PyTorch's own overflows in `exp(-x)`, and gives 0 for what is subnormal."""
+    return torch.where(x < -40, torch.exp(x), torch.sigmoid(x))
+
+
 def _gelu(x, approximate):
     if approximate == "none":
         return x * torch.erfc(-x / 2**0.5) / 2
     inner = 1.702 * x if approximate == "quick" else (8 / np.pi) ** 0.5 * (x + 0.044715 * x**3)
-    return x * torch.sigmoid(inner)
+    return x * _sigmoid(inner)
+
+
+def _variance(x, axis, correction):
+    return ((x - x.mean(axis, True)) ** 2).mean(axis, True)
 
 
 def _rms_norm(x, weight, epsilon):
@@ -184,7 +193,7 @@ def _divide(ops, a, b):
     return computed(torch.div, None, 2, "result")(ops, a, b)
 
 
-_FUNCTIONS = "acos atanh cos erf erfc exp expm1 log log1p rsqrt sigmoid sin sqrt tanh"
+_FUNCTIONS = "acos atanh cos erf erfc exp expm1 log log1p rsqrt sin sqrt tanh"
 COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUNCTIONS.split()} | {
     "add": computed(torch.add, np.add, 2),
     "sub": computed(torch.sub, np.subtract, 2),
@@ -195,13 +204,14 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "floor_divide": computed(torch.floor_divide, np.floor_divide, 2),
     "relu": computed(torch.relu, lambda x: np.maximum(x, 0), errs="exact"),
     "sign": computed(lambda x: torch.where(x != x, x, x.sign()), np.sign, errs="exact"),
+    "sigmoid": computed(_sigmoid, errs="result"),
     "gelu": computed(_gelu, finite=True),
-    "silu": computed(lambda x: x * torch.sigmoid(x), finite=True),
+    "silu": computed(lambda x: x * _sigmoid(x), finite=True),
     "max": _extreme(torch.maximum, torch.amax, np.maximum, np.max),
     "min": _extreme(torch.minimum, torch.amin, np.minimum, np.min),
     "sum": computed(lambda x, axis: x.sum(axis, True), functools.partial(np.sum, keepdims=True)),
     "mean": computed(lambda x, axis: x.mean(axis, True), _integer_mean),
-    "var": computed(lambda x, axis: ((x - x.mean(axis, True)) ** 2).mean(axis, True)),
+    "var": computed(_variance),
     "cumsum": computed(_cumsum, _integer_cumsum),
     "scatter_add": computed(
         lambda x, y, at, axis: torch.from_numpy(_scatter_add(x.numpy(), y.numpy(), at, axis)),

@@ -68,9 +68,9 @@ class Noise:
 def computed(function, integers=None, operands=1, errs="inputs", finite=False):
     """A reference op from a PyTorch function for floats, and a NumPy one for other dtypes.
 
-    The first `operands` arguments are promoted. `errs` is "exact", or what errors are relative to:
-    the "result" alone, also the "inputs", and also the result's "largest" element, or 1 for a
-    "logarithm". With `finite`, the op leaves open what an infinity or a NaN in an operand gives.
+    The first `operands` arguments are promoted. `errs` is "exact", or what errors scale with: the
+    "result" alone, also the "inputs", and also the result's "largest" element, or 1 for a
+    "logarithm". With `finite`, the op leaves open what an infinity or a NaN gives.
     """
 
     def op(reference, *args, **kwargs):

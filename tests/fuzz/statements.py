@@ -253,7 +253,7 @@ def reduce(w):
     axes = tuple(sorted(w.shuffled(range(x.rank))[: w.choose([1, 1, 1, 2, 3])]))
     for y in [x] + [w.like(x.dtype, x.shape)] * w.chance(0.25):
         name = w.choose(["sum", "sum", "max", "min", "mean", "var"])
-        total = w.let(f"ops.{name}({y}, axis={axes})")
+        total = w.let(f"ops.{name}({y}, axis={axes}{', correction=0' * (name == 'var')})")
     if w.chance(0.4):
         w.let(f"ops.{w.choose(['sub', 'mul', 'equal'])}({x}, {total})")
 
@@ -290,6 +290,8 @@ def custom(w):
 
 def collective(w):
     x = w.pick(NUMBERS, WITH_AXES)
-    parts = [f"ops.transfer_to({y}, cpus[{i}])" for i, y in enumerate([x, w.like(x.dtype, x.shape)])]
+    parts = [
+        f"ops.transfer_to({y}, cpus[{i}])" for i, y in enumerate([x, w.like(x.dtype, x.shape)])
+    ]
     call = w.choose(["allreduce([{}, {}], cpus)", f"allgather([{{}}, {{}}], cpus, {w.axis(x)})"])
     w.let(f"ops.transfer_to(ops.{call.format(*parts)}[1], {x}.device)")

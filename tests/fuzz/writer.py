@@ -1,4 +1,4 @@
-"""Writes a program a statement at a time, keeping those that the reference accepts in every call."""
+"""Writes a program a statement at a time, and keeps those that the reference accepts."""
 
 import itertools
 import re
@@ -87,8 +87,9 @@ class Writer:
         shape = tuple(each[0] if len(set(each)) == 1 else each for each in sizes)
         return Tensor(name, NAMES[values[0].dtype], shape)
 
-    def are_finite(self, *xs):
-        return all(np.isfinite(scope[x.name]).all() for scope in self.scopes for x in xs)
+    def holds(self, x, test):
+        """Whether every element of `x` passes `test`, in every call."""
+        return all(test(scope[x.name]).all() for scope in self.scopes)
 
     def new(self, dtype, shape, fill=None, bound=0, kind=None):
         """A new argument, buffer or weight."""
