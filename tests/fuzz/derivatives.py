@@ -9,7 +9,7 @@ from fuzz.rounding import is_float
 from opweave import dsl
 from opweave.dsl import ops
 
-STEP = 1e-6
+STEPS = [-2e-6, -3e-7, 0, 4e-7, 1.5e-6]
 LARGEST = 1e4  # Past this, cancellation inside a program could outweigh the tolerances.
 
 
@@ -85,11 +85,11 @@ def _check_slopes(expected, direction, pushed):
         values = expected.run(Reference(), [x if t is None else x + step * t for x, t in pairs])
         return [x for x in values if is_float(x)]
 
-    for i, (found, *ys) in enumerate(zip(pushed, *map(moved, (-STEP, 0, STEP)), strict=True)):
+    for i, (found, *ys) in enumerate(zip(pushed, *map(moved, STEPS), strict=True)):
         if len({y.shape for y in (found, *ys)}) > 1:
             continue
-        left, right = np.diff(ys, axis=0) / STEP
-        tolerance = 1e-3 * (1 + np.abs(left))
-        smooth = (np.abs(left - right) < tolerance / 4) & np.isfinite(found)
-        if (wrong := smooth & (np.abs(found - left) > tolerance)).any():
-            raise MismatchError(f"tangent {i} has {found[wrong][:3]}, not {left[wrong][:3]}")
+        slopes = (np.diff(ys, axis=0).T / np.diff(STEPS)).T
+        slope, tolerance = slopes[0], 1e-3 * (1 + np.abs(slopes[0]))
+        smooth = (np.ptp(slopes, axis=0) < tolerance / 8) & (np.abs(ys[0]) < LARGEST)
+        if (wrong := smooth & np.isfinite(found) & (np.abs(found - slope) > tolerance)).any():
+            raise MismatchError(f"tangent {i} has {found[wrong][:3]}, not {slope[wrong][:3]}")

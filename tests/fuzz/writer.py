@@ -97,6 +97,7 @@ class Writer:
         require(all(isinstance(n, int) or n in names for n in (*shape, bound)))
         require(np.prod([np.max(n) for n in shape]) <= MOST_ELEMENTS)
         static = all(isinstance(n, int) for n in (*shape, bound))
+        require(static or kind != "w")
         name = self.fresh(kind or ("w" if static and self.variables and self.chance(0.3) else "x"))
         self.program.inputs[name] = Input(
             dtype,
