@@ -60,7 +60,7 @@ class Noise:
         scale = {"exact": 0, "logarithm": size + 1, "largest": size.max(initial=0)}.get(errs, size)
         x = x + scale * (self.rng.uniform(-1, 1, x.shape) * self.ulps * float(limits.eps))
         if (tiny := np.abs(x) < 1024 * float(limits.smallest_normal)).any():
-            # A subnormal factor may be flushed, and the sign of a zero depends on the order of terms.
+            # A subnormal factor may be flushed, and a zero has either sign.
             x = x * np.where(tiny, self.rng.choice([-0.0, 0.0, 1, 2], x.shape), 1)
         return np.asarray(x)
 
