@@ -10,14 +10,18 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias, cast
 
 from opweave import grammar
-from opweave.errors import ArgumentError, TraceError
+from opweave.errors import ArgumentError, ShapeError, TraceError
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
+
+MOST_TERMS = 2**12  # Multiplied out, a product of sums grows exponentially.
+_NAME_IT = "Use fixed sizes, or give a part of it a name of its own with ops.rebind."
 
 
 class Atom:
@@ -103,6 +107,11 @@ def _arithmetic(
     return method
 
 
+def _check_terms(count: int) -> None:
+    if count > MOST_TERMS:
+        raise ShapeError(f"a symbolic size may have {MOST_TERMS:,} terms at most", _NAME_IT)
+
+
 def _add(a: Size, b: Size) -> Size:
     if a == 0 or b == 0:
         return b if a == 0 else a
@@ -116,6 +125,7 @@ def _multiply(a: Size, b: Size) -> Size:
     a, b = (b, a) if isinstance(a, int) else (a, b)
     if isinstance(b, int):
         return a if b == 1 else Dim.of_terms({m: c * b for m, c in terms(a).items()})
+    _check_terms(len(terms(a)) * len(b.terms))
     total: dict[Monomial, int] = {}
     for left, left_coefficient in terms(a).items():
         for right, right_coefficient in b.terms.items():
@@ -259,11 +269,22 @@ def as_size(value: DimLike | SupportsIndex) -> Size:
 
 def from_tree(tree: Any) -> Size:
     """The size that a parsed expression stands for."""
-    if tree.data in ("number", "name"):
-        text = str(tree.children[0])
-        return int(text) if tree.data == "number" else symbol(text)
-    if tree.data == "negative":
-        return -int(tree.children[0])
+    sizes: dict[int, Size] = {}
+    for node in tree.iter_subtrees():  # From the leaves up, because a long sum is a deep tree.
+        sizes[id(node)] = _from_node(node.data, *(sizes.get(id(x), x) for x in node.children))
+        check_spelling(sizes[id(node)])
+    return sizes[id(tree)]
+
+
+def _from_node(kind: str, *parts: Any) -> Size:
+    if kind == "name":
+        if not parts[0].isidentifier():
+            raise ArgumentError(f"a dim is named by a Python identifier, not {str(parts[0])!r}")
+        return symbol(str(parts[0]))
+    if kind in ("number", "negative"):
+        return int(parts[0]) if kind == "number" else -int(parts[0])
+    if kind == "divide" and isinstance(parts[1], int) and parts[1] <= 0:
+        raise ShapeError(f"the dim {parts[0]} cannot be divided by {parts[1]}")
     combine: dict[str, Callable[..., Size]] = {
         "add": operator.add,
         "subtract": operator.sub,
@@ -271,7 +292,19 @@ def from_tree(tree: Any) -> Size:
         "divide": quotient,
         "maximum": maximum,
     }
-    return combine[tree.data](*map(from_tree, tree.children))
+    return combine[kind](*parts)
+
+
+@functools.lru_cache(maxsize=4096)
+def check_spelling(size: Size) -> None:
+    """Raises unless `size` can be read back from IR, and its numbers fit in a register."""
+    if len(text := str(size)) > grammar.MAX_LENGTH:
+        raise ShapeError(
+            f"the size {text:.40}... takes more than {grammar.MAX_LENGTH:,} characters to write",
+            _NAME_IT,
+        )
+    if any(int(number) > 2**63 for number in re.findall(r"\b[0-9]{19,}", text)):
+        raise ShapeError(f"the size {text:.100} has a number beyond 2**63")
 
 
 def terms(size: Size) -> Mapping[Monomial, int]:
@@ -400,6 +433,7 @@ def divide(a: Size, b: Size) -> tuple[Size, Size]:
         for monomial, coefficient in terms(a).items():
             rest = _without(monomial, lead)
             if coefficient and rest is not None and coefficient % scale == 0:
+                _check_terms(len(terms(whole)) * len(terms(b)))
                 step = Dim.of_terms({rest: coefficient // scale})
                 whole, a = whole + step, a - step * b
                 break

@@ -20,7 +20,7 @@ type: NAME "[" (dim ("," dim)* ","?)? "]"
     | "max(" dim "," dim ")" -> maximum
     | "(-" /[0-9]+/ ")" -> negative
     | "(" dim ")"
-NAME: /(?!max\()[^\W\d]\w*/
+NAME: /(?!max\(|[0-9])(\w|[^\x00-\x7f\s])+/
 %ignore /\s+/
 """
 

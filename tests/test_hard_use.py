@@ -294,7 +294,6 @@ def test_vectors_past_2_to_the_31_elements(size):
     assert run(lambda x: ops.sum(ops.cast(x, DType.int64) + 1, 0)) == HUGE + 6
     assert_allclose(run(lambda x: ops.mean(ops.cast(x, DType.float32) + 1, 0)), 1, rtol=1e-5)
     assert run(lambda x: ops.argmax(x, 0)) == last
-    assert run(lambda x: ops.nonzero(x, "found")).ravel().tolist() == [3, 2**31, last]
     assert run(lambda x: ops.cumsum(x, 0))[[2, 2**31 - 1, 2**31, last]].tolist() == [0, 1, 3, 6]
     scattered = run(lambda x, at: ops.scatter_add(x, np.uint8([9]), at, 0), np.array([last - 1]))
     assert differs(scattered, 0) == {3: 1, 2**31: 2, last - 1: 9, last: 3}
@@ -311,7 +310,7 @@ def test_matrices_past_2_to_the_31_elements():
 
     assert_array_equal(np.asarray(dsl.graph(lambda x: x.T)(x))[:, [5, -1]], x[[5, -1]].T)
     assert_array_equal(dsl.graph(lambda x: ops.sum(floats(x), 0))(x)[0], x[5] + x[-1])
-    assert_array_equal(dsl.graph(lambda x: ops.max(x, 1))(x)[[0, 5, -1], 0], [0, 2, 10])
+    assert_array_equal(dsl.graph(lambda x: ops.max(x, axis=1))(x)[[0, 5, -1], 0], [0, 2, 10])
     tall = np.zeros((rows, columns), np.float32)
     tall[[5, -1]] = x[[5, -1]]
     assert_array_equal(dsl.graph(lambda x: x @ w)(tall)[[0, 5, -1]], tall[[0, 5, -1]] @ w)

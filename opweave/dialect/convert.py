@@ -17,7 +17,9 @@ from opweave.dialect.types import BufferType, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Dim
 from opweave.dtypes import DType
-from opweave.errors import ArgumentError, DTypeError, IRError, Source
+from opweave.errors import ArgumentError, DTypeError, IRError, ShapeError, Source
+
+MOST_CONSTANT_ELEMENTS = 2**26
 
 
 def encode(value: Any) -> Any:
@@ -29,6 +31,10 @@ def encode(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return encode(value.value)
     if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise ArgumentError(f"an op's integer parameter must fit in 64 bits, unlike {value}")
+        if value >= 2**63:
+            return mlir.attribute(f"{value} : ui64")
         return mlir.integer(value)
     if isinstance(value, float):
         return ir.FloatAttr.get(mlir.type_("f64"), value)
@@ -43,7 +49,7 @@ def encode(value: Any) -> Any:
         return ir.DenseElementsAttr.get(
             np.frombuffer(value.tobytes(), np.uint8), type=type_.to_mlir()
         )
-    if all(type(item) is int for item in value):
+    if all(type(item) is int and -(2**63) <= item < 2**63 for item in value):
         return ir.DenseI64ArrayAttr.get(list(value))
     return ir.ArrayAttr.get([encode(item) for item in value])
 
@@ -68,6 +74,13 @@ def decode(attribute: Any) -> Any:
 
 def _decode_elements(attribute: Any) -> Any:
     type_ = TensorType.from_mlir(attribute.type)
+    if type_.num_elements() > MOST_CONSTANT_ELEMENTS:  # One number can stand for any count.
+        raise ShapeError(
+            f"a constant may have {MOST_CONSTANT_ELEMENTS:,} elements at most, unlike {type_}",
+            "Broadcast a smaller one, or make it a weight.",
+        )
+    if type_.dtype is DType.bool and attribute.is_splat:
+        return np.full(type_.shape.static_dims, attribute.get_splat_value().value)
     if type_.dtype in (DType.bool, DType.bfloat16) or not type_.size:  # These have no buffer.
         elements = (
             [attribute[i] for i in range(len(attribute))] if type_.dtype is DType.bool else []
@@ -97,7 +110,7 @@ def to_location(source: Source | None) -> Any:
         return ir.Location.unknown()
     if source.others:
         return ir.Location.fused([*map(to_location, (source._replace(others=()), *source.others))])
-    line = ir.Location.file(source.file, source.line, 0)
+    line = ir.Location.file(source.file.encode(errors="replace").decode(), source.line, 0)
     return ir.Location.name(source.function, line) if source.function else line
 
 

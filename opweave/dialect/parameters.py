@@ -60,7 +60,8 @@ def _instance(kind: Any, convert: Callable[[Any], Any]) -> Converter:
 
 
 def _number(value: Any) -> float:
-    return int(value) if isinstance(value, numbers.Integral | np.bool_) else float(value)
+    is_whole = isinstance(value, numbers.Integral | np.bool_)
+    return int(value) if is_whole and -(2**63) <= int(value) < 2**64 else float(value)
 
 
 def _each(convert: Converter) -> Converter:
@@ -132,7 +133,7 @@ class Parameter:
             return self.converter(value, rank)
         except OpweaveError:
             raise
-        except (TypeError, ValueError):
+        except (OverflowError, TypeError, ValueError):
             expected = _describe(self.hint)
             raise ArgumentError(f"{self.name} must be {expected}, not {value!r}") from None
 

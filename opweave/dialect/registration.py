@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from opweave import dims
-from opweave.dialect import convert, graph, mlir, types
+from opweave.dialect import convert, graph, mlir, screening, types
 from opweave.dialect.definition import DEFINITIONS, Definition
 from opweave.dialect.graph import Block, Function
 from opweave.dialect.mlir import ir
@@ -14,6 +14,7 @@ from opweave.errors import ArgumentError, IRError, OpweaveError, ShapeError
 # IRDL wants one type within a variadic group, so such ops declare many groups, one per run of
 # equal types. The group sizes are added just before IRDL's verifier runs and removed just after.
 GROUPS = 256
+MOST_NESTING = 64  # Passes recurse into regions, and Python's stack is short.
 _SEGMENTS = {"operandSegmentSizes": "operands", "resultSegmentSizes": "results"}
 
 # What linalg cannot say. These appear only inside kernels; `lowering.linalg` checks them.
@@ -130,12 +131,15 @@ def _load() -> None:
 
 
 def check_symbols(function: Function) -> None:
-    """Raises unless every symbolic dim has a value before it is used."""
+    """Raises unless every symbolic dim has a value before it is used, and nesting is in bounds."""
 
-    def check(block: Block, known: set[str]) -> None:
+    def check(block: Block, known: set[str], depth: int) -> None:
         for op in block.ops:
             for region in op.regions:
-                check(region, set(known))
+                if depth >= MOST_NESTING and op.definition.name not in ("fusion", "tiled"):
+                    message = f"loops, branches and subgraphs may nest {MOST_NESTING} deep at most"
+                    raise ArgumentError(message, source=op.source)
+                check(region, set(known), depth + 1)
             known |= op.binds
             if unknown := sorted(op.symbols() - known):
                 error = ShapeError(
@@ -150,7 +154,7 @@ def check_symbols(function: Function) -> None:
     named = {name for size in sizes if (name := dims.symbol_name(size))}
     if unknown := sorted(dims.symbols(*(s for a in function.body.args for s in a.shape)) - named):
         raise ShapeError(f"the dim {unknown[0]} must be a whole axis of some input")
-    check(function.body, named)
+    check(function.body, named, 0)
 
 
 def diagnostics(error: Any, file: str) -> list[tuple[int, str]]:
@@ -167,13 +171,8 @@ def diagnostics(error: Any, file: str) -> list[tuple[int, str]]:
 @mlir.active()
 def parse(text: str, file: str = "<string>") -> Any:
     """A verified module. Raises `IRError`, whose message has the place of each fault."""
-    for number, line in enumerate(text.splitlines(), 1):
-        # MLIR fails on this without a diagnostic.
-        if custom := re.match(r"\s*(?:%[^=\"]*=\s*)?(ow\.\w+)(?![\w.]|\s*=)", line):
-            raise IRError(
-                f"{file}:{number}:{custom.start(1) + 1}: error: ow ops have only the generic form, "
-                f'as in "{custom[1]}"(%x) : (tensor<2xf32>) -> tensor<2xf32>'
-            )
+    text = text.removeprefix("\N{BYTE ORDER MARK}")
+    screening.screen(text, file)
     try:
         return ir.Module.parse(text)
     except ir.MLIRError as error:

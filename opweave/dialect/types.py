@@ -61,10 +61,13 @@ class _ShapedType:
         if self.rank > MAX_RANK:
             raise ShapeError(f"a tensor may have {MAX_RANK} axes, not {self.rank}")
         count = 1
-        for size in self.shape.static_dims:
-            if size < 0:
+        for size in self.shape:
+            if not isinstance(size, int):
+                dims.check_spelling(size)
+            elif size < 0:
                 raise ShapeError(f"the shape {self.shape} has a negative size")
-            count *= size or 1
+            else:
+                count *= size or 1
         if count > MAX_ELEMENTS:
             raise ShapeError(f"the shape {self.shape} has more than 2**60 elements")
 

@@ -156,7 +156,7 @@ class Parameters:
         self, leaves: Sequence[Any], form: Form
     ) -> tuple[tuple[Type, ...], tuple[type | None, ...]]:
         """The type to trace each tensor with, and the Python type of each weak scalar."""
-        types, scalars = list[Type](), list[type | None]()
+        types, scalars, labels = list[Type](), list[type | None](), tuple[str, ...]()
         for i, (leaf, declared) in enumerate(zip(leaves, self.declared(form), strict=True)):
             scalar = None
             if isinstance(leaf, Value):
@@ -170,8 +170,10 @@ class Parameters:
                 scalar = next(kind for kind in WIDE if isinstance(leaf, kind))
                 found = TensorType(WIDE[scalar], [], self.device)
             else:
-                is_plain = isinstance(leaf, np.ndarray | Array | Buffer)
-                array = leaf if is_plain else as_array(self.labels(form)[i], leaf)
+                array = leaf
+                if not isinstance(leaf, np.ndarray | Array | Buffer):
+                    labels = labels or self.labels(form)
+                    array = as_array(labels[i], leaf)
                 found = (BufferType if isinstance(leaf, Buffer) else TensorType)(
                     array.dtype, array.shape, self.device
                 )

@@ -11,12 +11,15 @@ from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.cloning import fresh_dim
 from opweave.dialect.definition import wrapper
+from opweave.dialect.types import MAX_ELEMENTS
 from opweave.dialect.value import Value
 from opweave.dims import Dim, Size
 from opweave.dtypes import INTEGERS, DType
 from opweave.errors import ArgumentError, BoundsError, ShapeError
 
 __all__ = ["index", "slice_tensor"]
+
+_FAR = 2 * MAX_ELEMENTS
 
 
 @dataclass
@@ -71,6 +74,12 @@ def _position(i: Any) -> Size | Value:
     return ops.as_positions(value)
 
 
+def _bound(i: Any) -> Size | Value:
+    """Any Python integer may bound a slice. Beyond every axis, one is as good as another."""
+    position = _position(i)
+    return min(max(position, -_FAR), _FAR) if isinstance(position, int) else position
+
+
 def box_of(x: Value, indices: Sequence[Any], clamp: bool) -> Box:
     """Bounds past the end are cut if `clamp`, as in NumPy, and are otherwise errors."""
     box = Box()
@@ -89,7 +98,7 @@ def box_of(x: Value, indices: Sequence[Any], clamp: bool) -> Box:
             box.add(start, 1, 1, kept=False)
         else:
             message = f"index {start} is out of range for axis {axis} of {x.type}"
-            start = _from_end(start, size)
+            start = _from_end(_bound(start), size)  # type: ignore[arg-type]
             ops.require(start, message, "bounds")
             ops.require(size - 1 - start, message, "bounds")
             box.add(start, 1, 1, kept=False)
@@ -103,10 +112,10 @@ def _from_end(position: Size, size: Size) -> Size:
 
 def _range(bounds: slice, out_dim: Any, size: Size, clamp: bool) -> tuple[Size | Value, int, Size]:
     """The start, step and count of a slice of an axis."""
-    step = 1 if bounds.step is None else _position(bounds.step)
+    step = 1 if bounds.step is None else _bound(bounds.step)
     if not isinstance(step, int) or step == 0:
         raise ArgumentError(f"a slice's step must be a fixed integer other than 0, not {step}")
-    start, stop = (None if b is None else _position(b) for b in (bounds.start, bounds.stop))
+    start, stop = (None if b is None else _bound(b) for b in (bounds.start, bounds.stop))
     wanted = None if out_dim is None else dims.as_size(out_dim)
     message = f"out_dim is {wanted}, which is not the length of the slice"
     if isinstance(start, Value) or isinstance(stop, Value):

@@ -18,6 +18,8 @@ from opweave.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = ["chunk", "concat", "offsets_of", "pad", "split", "stack"]
 
+MOST_CHUNKS = 2**16
+
 
 def _promote_some(*values: object) -> list[Value]:
     if not values:
@@ -97,8 +99,8 @@ split.transpose(
 @composite()
 def chunk(x: Value, chunks: int, axis: Axis = 0) -> list[Value]:
     """`x` cut along `axis` into `chunks` equal pieces. `chunks` must divide the axis."""
-    if chunks < 1:
-        raise ArgumentError(f"chunks must be at least 1, not {chunks}")
+    if not 1 <= chunks <= MOST_CHUNKS:
+        raise ArgumentError(f"chunks must be at least 1 and at most {MOST_CHUNKS:,}, not {chunks}")
     size = x.shape[axis]
     ops.require(-(size % chunks), f"{chunks} chunks do not divide axis {axis} of {x.type}")
     return split(x, [size // chunks] * chunks, axis)

@@ -164,6 +164,7 @@ class _Call:
             code.call("PyErr_Restore", *(code.load(part, POINTER) for part in parts))
 
     def wrap_results(self) -> Reg:
+        """The result, or null if Python or NumPy refuses to make a part of it."""
         code, count = self.code, self.header(Call.RESULTS)
         bare, result = self.header(Call.BARE).ne(0), code.variable(0, POINTER)
         with code.when(~bare):
@@ -173,34 +174,45 @@ class _Call:
             entry, written = self.cursor.get(), position.get()
             self.cursor.set(code.offset(entry, 2))
             position.set(code.offset(written, code.field(entry, 1) + 1))
-            wrapped = self._wrap(code.field(entry, 0, POINTER), code.field(entry, 1), written)
-            with code.when(bare) as otherwise:
-                result.set(wrapped)
-            with otherwise():
-                code.call("PyTuple_SetItem", result.get(), i, wrapped, returns="i32")
+            with code.when(bare | ~is_null(result.get())) as after_a_failure:
+                wrapped = self._wrap(code.field(entry, 0, POINTER), code.field(entry, 1), written)
+                with code.when(bare | is_null(wrapped)) as otherwise:
+                    with code.when(~bare):
+                        code.call("Py_DecRef", result.get())
+                    result.set(wrapped)
+                with otherwise():
+                    code.call("PyTuple_SetItem", result.get(), i, wrapped, returns="i32")
+            with after_a_failure():
+                code.call(RELEASE, code.load(written, POINTER))
         return result.get()
 
     def _wrap(self, dtype: Reg, rank: Reg, written: Reg) -> Reg:
         """An `Array` around an ndarray, whose base gives the block back when it is collected."""
         code, null, block = self.code, self.code.word(0, POINTER), self.code.load(written, POINTER)
-        code.call("Py_IncRef", dtype)
-        flags = code.word(_CONTIGUOUS_AND_ALIGNED | _WRITABLE, "i32")
-        shape = rank.to("i32", "arith.trunci"), code.offset(written, 1)
-        new, kind = (self.header(field, POINTER) for field in (Call.NEW_ARRAY, Call.NDARRAY))
-        array = code.call(new, kind, dtype, *shape, null, block, flags, null, returns=POINTER)
-        base = code.call(
-            "PyCapsule_New",
-            block,
-            null,
-            code.function_address("opweave_drop", [POINTER]),
-            returns=POINTER,
-        )
-        code.call(self.header(Call.SET_BASE, POINTER), array, base, returns="i32")
-        wrapped = code.call(
-            "PyType_GenericAlloc", self.header(Call.ARRAY, POINTER), 0, returns=POINTER
-        )
-        code.set_field(wrapped, _PAYLOAD, array)
-        return wrapped
+        array, wrapped = code.variable(null), code.variable(null)
+        drop = code.function_address("opweave_drop", [POINTER])
+        base = code.call("PyCapsule_New", block, null, drop, returns=POINTER)
+        with code.when(is_null(base)) as otherwise:
+            code.call(RELEASE, block)
+        with otherwise():
+            code.call("Py_IncRef", dtype)
+            flags = code.word(_CONTIGUOUS_AND_ALIGNED | _WRITABLE, "i32")
+            shape = rank.to("i32", "arith.trunci"), code.offset(written, 1)
+            new, kind = (self.header(field, POINTER) for field in (Call.NEW_ARRAY, Call.NDARRAY))
+            array.set(
+                code.call(new, kind, dtype, *shape, null, block, flags, null, returns=POINTER)
+            )
+        with code.when(is_null(array.get())) as otherwise:
+            code.call("Py_DecRef", base)
+        with otherwise():
+            code.call(self.header(Call.SET_BASE, POINTER), array.get(), base, returns="i32")
+            kind = self.header(Call.ARRAY, POINTER)
+            wrapped.set(code.call("PyType_GenericAlloc", kind, 0, returns=POINTER))
+            with code.when(is_null(wrapped.get())) as made:
+                code.call("Py_DecRef", array.get())
+            with made():
+                code.set_field(wrapped.get(), _PAYLOAD, array.get())
+        return wrapped.get()
 
 
 def emit_call(module: Any) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from opweave import dims
@@ -25,6 +25,7 @@ from opweave.runtime.abi import (
 )
 
 MOST_BYTES = 2**47
+_MOST_SIBLINGS = 512  # MLIR takes quadratic time to lower the branches of one block.
 # Loops count their work, in vector instructions, so that short trips seldom read the clock.
 WORK_BETWEEN_POLLS, WORK_OF_A_TRIP = 2**20, 2**8
 
@@ -69,6 +70,19 @@ class Host:
             for n in names
         }
         return Evaluator(self.code, values).index(size)  # type: ignore[arg-type]
+
+    def _fold(self, name: str, operands: Iterable[Reg]) -> Reg:
+        return functools.reduce(functools.partial(self.code.apply, name), operands)
+
+    def _roughly(self, size: Size) -> Reg:
+        """As an f64, in which products do not wrap."""
+
+        def term(*factors: Size) -> Reg:
+            words = (self.code.word(self.size(n)) for n in factors)
+            return self._fold("arith.mulf", (word.to("f64", "arith.sitofp") for word in words))
+
+        terms = dims.ordered_terms(size)
+        return self._fold("arith.addf", (term(c, *(a.dim for a in atoms)) for atoms, c in terms))
 
     def bytes_of(self, layout: plan.Layout) -> Word:
         return self.size(dims.product(layout.shape) * layout.dtype.size_in_bytes)
@@ -117,6 +131,11 @@ class Host:
             self.status.set(code.call(POLL, self.caller, returns="i64"))
 
     def run(self, steps: Sequence[plan.Step]) -> None:
+        if len(steps) > _MOST_SIBLINGS:
+            for half in (steps[: len(steps) // 2], steps[len(steps) // 2 :]):
+                with self.code.when(self.status.get().eq(0)):
+                    self.run(half)
+            return
         remaining = iter(steps)
         for first in remaining:
             with self.code.when(self.status.get().eq(0)):
@@ -133,9 +152,8 @@ class Host:
     def _(self, step: plan.Allocate) -> bool:
         code, size = self.code, self.bytes_of(step.layout)
         if not isinstance(size, int):  # The product may have wrapped, which floats do not.
-            factors = [code.word(self.size(n)).to("f64", "arith.sitofp") for n in step.layout.shape]
-            count = functools.reduce(functools.partial(code.apply, "arith.mulf"), factors)
-            limit = code.word(MOST_BYTES).to("f64", "arith.sitofp")
+            count = self._fold("arith.mulf", map(self._roughly, step.layout.shape))
+            limit = self._roughly(MOST_BYTES)
             size = code.select(code.compare("arith.cmpf", "olt", count, limit), size, 2**60)
         slot = self.slot(self.plan.memories[step.memory])
         return self.fail_unless(self.reserve(slot, code.minimum(size, 2**60)), OUT_OF_MEMORY)
