@@ -43,6 +43,17 @@ REFERENCES = {
     "sin": np.sin,
     "cos": np.cos,
     "acos": np.arccos,
+    "exp2": np.exp2,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "log2": np.log2,
+    "log10": np.log10,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "cbrt": np.cbrt,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "atan": np.arctan,
 }
 
 
@@ -95,7 +106,7 @@ def test_whole_range(name, dtype):
     check(name, REFERENCES[name], np.concatenate(samples).astype(dtype))
 
 
-@pytest.mark.parametrize("name", ["sin", "cos"])
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
 def test_near_multiples_of_half_pi(name, dtype):
     multiples = np.round(2 ** np.random.default_rng(1).uniform(0, 50, COUNT)) * (math.pi / 2)
     closest = 16367173 * 2.0**72 if dtype is np.float32 else 6381956970095103 * 2.0**797
@@ -144,3 +155,41 @@ def test_mod_is_exact_for_every_exponent_gap(dtype):
         for special, end in zip(special_pairs(dtype), (1000, 3), strict=True)
     )
     assert_close(run("mod", x, y), np.mod(x, y), (x, y), ulps=0)
+
+
+@pytest.mark.parametrize(("name", "reference"), [("atan2", np.arctan2), ("hypot", np.hypot)])
+def test_functions_of_a_point(name, reference, dtype):
+    rng = np.random.default_rng(4)
+    x, y = (
+        np.concatenate([special, any_floats(rng, dtype), rng.uniform(-3, 3, COUNT)], dtype=dtype)
+        for special in special_pairs(dtype)
+    )
+    check(name, reference, x, y)
+
+
+def test_ldexp_reaches_past_the_range_of_its_power(dtype):
+    rng = np.random.default_rng(5)
+    x, reach = any_floats(rng, dtype), 3 * np.finfo(dtype).maxexp
+    exponent = rng.integers(-reach, reach, x.size)
+    assert_close(run("ldexp", x, exponent), np.ldexp(x, exponent), (x, exponent), ulps=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference", "ranges", "floor"),
+    [
+        ("erfinv", mpmath.erfinv, [(-1, 1), (0.9999, 0.999999), (0, 1e-7)], 0),
+        ("lgamma", mpmath.loggamma, [(0, 3), (0, 12), (0, 1e-9), (0, 1e9)], 0),
+        ("lgamma", lambda x: mpmath.log(abs(mpmath.gamma(x))), [(-3, 0), (-40, 0)], 1),
+        ("digamma", mpmath.digamma, [(0, 3), (0, 1e9), (-9, 0)], 1),
+        ("i0", lambda x: mpmath.besseli(0, x), [(-25, 25), (0, 91)], 0),
+        ("i1", lambda x: mpmath.besseli(1, x), [(-25, 25), (0, 91), (0, 1e-9)], 0),
+    ],
+)
+def test_special_functions_are_within_12_ulp(name, reference, ranges, floor, dtype):
+    """Of the result, or where terms cancel, of `floor`."""
+    rng = np.random.default_rng(6)
+    xs = np.concatenate([rng.uniform(*ends, 30) for ends in ranges], dtype=dtype)
+    with mpmath.workdps(25):
+        exact = np.array([np.longdouble(str(reference(float(x)))) for x in xs])
+    spacing = np.spacing(np.maximum(abs(exact), floor).astype(dtype))
+    assert (abs(run(name, xs) - exact) / spacing).max() <= 12

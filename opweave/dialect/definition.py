@@ -61,6 +61,22 @@ def wrapper(function: Rule) -> Rule:
     return cast(Rule, call)
 
 
+def with_checked_options(function: Rule) -> Rule:
+    """A `wrapper` whose arguments are checked by their annotations, as an op's attributes are."""
+    signature = inspect.signature(function, eval_str=True)
+    parameters = {parameter.name: parameter for parameter in parameters_of(signature)}
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise ArgumentError(str(error)) from None
+        return function(**{name: parameters[name].convert(x, 0) for name, x in given.items()})
+
+    return wrapper(cast(Rule, call))
+
+
 class Definition(Generic[Result]):
     """One op of the dialect."""
 

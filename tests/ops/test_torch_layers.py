@@ -9,7 +9,7 @@ from table.cases_images import channels_first
 from table.harness import LONG, as_list
 from torch.nn import functional
 
-from opweave import dsl
+from opweave import dsl, errors
 from opweave.dsl import ops
 
 DRAWS = []
@@ -219,3 +219,23 @@ def test_against_pytorch(draw, seed):
     got = dsl.graph(function, inputs=types if seed % 2 else None)(*arrays)
     for y, want in zip(got, [*expected, *(gradients or ())], strict=True):
         np.testing.assert_allclose(y, want.detach().numpy(), 1e-9, 1e-9, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        # PyTorch's fifth argument is dropout_p.
+        (lambda x: ops.scaled_dot_product_attention(x, x, x, None, 0.0, True), "is_causal must"),
+        (lambda x: ops.rope(x, base="high"), "base must be"),
+        (lambda x: ops.rope(x, rotary_dim=3), "must be even"),
+        (lambda x: ops.rope(x, rotary_dim=6), "fit the last axis"),
+        (lambda x: ops.celu(x, None), "alpha must be"),
+        (lambda x: ops.interpolate(x, scale_factor=(None, 2)), "positive scale factors"),
+        (lambda x: ops.polygamma(21, x), "from 0 to 20"),
+        (lambda x: ops.repeat(x, [2]), "one count for each"),
+        (lambda x: ops.index_copy(x, x, np.arange(2)), "the source must have the shape"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises(errors.OpweaveError, match=message):
+        dsl.graph(call)(np.ones((1, 2, 3, 4), np.float32))

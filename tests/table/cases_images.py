@@ -63,6 +63,12 @@ for id, x, build, reference in [
         channels_first(functional.adaptive_avg_pool2d, (1, 7)),
     ),
     (
+        "adaptive_avg_pool2d.kept_axis",
+        WIDE,
+        op("adaptive_avg_pool2d", (2, None)),
+        channels_first(functional.adaptive_avg_pool2d, (2, None)),
+    ),
+    (
         "adaptive_max_pool.signal",
         normal(2, 9, 3),
         op("adaptive_max_pool", 3),

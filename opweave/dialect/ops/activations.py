@@ -4,7 +4,7 @@ import math
 from typing import Any, Literal
 
 from opweave.dialect import ops, promotion
-from opweave.dialect.definition import composite, wrapper
+from opweave.dialect.definition import composite, with_checked_options, wrapper
 from opweave.dialect.elementwise import elementwise
 from opweave.dialect.parameters import Axis, Number, normalize_axis
 from opweave.dialect.scalar import Scalar, apply, select
@@ -151,7 +151,7 @@ def selu(x: Any) -> Value:
     return elu(x, alpha=1.6732632423543772, scale=1.0507009873554805)
 
 
-@wrapper
+@with_checked_options
 def celu(x: Any, alpha: float = 1.0) -> Value:
     """`x` where it is positive, and `alpha * expm1(x / alpha)` elsewhere."""
     if alpha == 0:

@@ -39,7 +39,8 @@ class FilterLayout(enum.Enum):
 def _integers(value: Any, rank: int) -> int | tuple[int, ...]:
     if isinstance(value, numbers.Integral):
         return int(value)
-    if hasattr(value, "__len__") and all(isinstance(item, numbers.Integral) for item in value):
+    listed = hasattr(value, "__len__") and getattr(value, "ndim", 1) == 1
+    if listed and all(isinstance(item, numbers.Integral) for item in value):
         return tuple(map(int, value))
     raise ArgumentError(f"expected an integer or one for each spatial axis, not {value!r}")
 

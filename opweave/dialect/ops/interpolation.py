@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -157,7 +158,10 @@ def interpolate(
         return _interpolate(x, size, None, mode, align_corners, antialias)
     old = spatial_sizes(x.shape[1:-1], x.rank)
     factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * len(old)
-    if len(factors) != len(old) or not all(0 < factor < math.inf for factor in factors):
+    valid = (
+        isinstance(factor, numbers.Real) and 0 < float(factor) < math.inf for factor in factors
+    )
+    if len(factors) != len(old) or not all(valid):
         raise ArgumentError(f"needs {len(old)} positive scale factors, not {scale_factor}")
     if size is None:
         size = [*map(_scaled_size, old, factors)]

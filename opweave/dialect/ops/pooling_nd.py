@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from opweave import dims
 from opweave.dialect import ops, promotion
-from opweave.dialect.definition import composite, wrapper
+from opweave.dialect.definition import composite, with_checked_options, wrapper
 from opweave.dialect.graph import Op
 from opweave.dialect.ops.convolutions import PerAxis, per_axis
 from opweave.dialect.parameters import Axes
@@ -228,7 +228,7 @@ def _adaptive_max_pool(input: Value, output_size: SpatialSizes) -> tuple[Value, 
     return _largest(input, binned)
 
 
-@wrapper
+@with_checked_options
 def adaptive_max_pool(input: Any, output_size: Any, return_indices: bool = False) -> Any:
     """The maximum of each bin of `adaptive_avg_pool`.
 
@@ -238,18 +238,20 @@ def adaptive_max_pool(input: Any, output_size: Any, return_indices: bool = False
     return found if return_indices else found[0]
 
 
-def _image(input: Any) -> Value:
+def _image_and_sizes(input: Any, sizes: Any) -> tuple[Value, Any]:
     promotion.check_rank(x := promotion.as_value(input), 4, "the input")
-    return x
+    if isinstance(sizes, list | tuple) and len(sizes) == 2:
+        sizes = [x.shape[axis] if size is None else size for axis, size in enumerate(sizes, 1)]
+    return x, sizes
 
 
 @wrapper
 def adaptive_avg_pool2d(input: Any, output_size: Any) -> Value:
-    """`adaptive_avg_pool` of NHWC images."""
-    return adaptive_avg_pool(_image(input), output_size)
+    """`adaptive_avg_pool` of NHWC images. A size of None keeps that axis as it is."""
+    return adaptive_avg_pool(*_image_and_sizes(input, output_size))
 
 
-@wrapper
+@with_checked_options
 def adaptive_max_pool2d(input: Any, output_size: Any, return_indices: bool = False) -> Any:
-    """`adaptive_max_pool` of NHWC images."""
-    return adaptive_max_pool(_image(input), output_size, return_indices)
+    """`adaptive_max_pool` of NHWC images. A size of None keeps that axis as it is."""
+    return adaptive_max_pool(*_image_and_sizes(input, output_size), return_indices)

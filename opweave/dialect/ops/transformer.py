@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from opweave.dialect import ops, promotion
-from opweave.dialect.definition import composite, wrapper
+from opweave.dialect.definition import composite, with_checked_options
 from opweave.dialect.parameters import normalize_axis
 from opweave.dialect.value import Value
 from opweave.dims import Size
@@ -88,7 +88,7 @@ def rotate_pairs(input: Value, angles: Value, interleaved: bool = False) -> Valu
     return ops.concat([turned, ops.narrow(input, -1, width, input.shape[-1] - width)], -1)  # type: ignore[no-any-return]
 
 
-@wrapper
+@with_checked_options
 def rope(
     input: Any,
     offset: Any = 0,
@@ -129,7 +129,7 @@ def rope(
     return rotate_pairs(x, (places + shift) * frequencies, interleaved)
 
 
-@wrapper
+@with_checked_options
 def masked_softmax(
     scores: Any, mask: Any = None, scale: float = 1.0, is_causal: bool = False
 ) -> Value:
@@ -170,7 +170,7 @@ def _in_groups(x: Value, groups: Size, heads: Size) -> Value:
     )
 
 
-@wrapper
+@with_checked_options
 def scaled_dot_product_attention(
     query: Any,
     key: Any,
