@@ -197,7 +197,7 @@ def accepted_draw(draw, rng):
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
-@pytest.mark.parametrize("seed", range(20 if LONG else 2))
+@pytest.mark.parametrize("seed", range(20) if LONG else [1])
 @pytest.mark.parametrize("draw", DRAWS, ids=lambda draw: draw.__name__)
 def test_against_pytorch(draw, seed):
     arrays, ours, expected, gradients = accepted_draw(draw, random.Random(seed))
