@@ -111,13 +111,13 @@ def logits(config: Config, params: Tree, tokens: Any, keys: Any = None) -> Any:
     return ops.cast(norm(x, params["norm"]) @ params["characters"].T, DType.float32)
 
 
-def make_step(config: Config, world: dsl.World) -> Callable[..., dsl.Array]:
+def make_step(config: Config, world: dsl.World, device: str = "cpu") -> Callable[..., dsl.Array]:
     """One native call that finds the gradient, averages it over the ranks and applies it."""
 
     def loss_of(params: Tree, windows: Any, keys: Any) -> Any:
         return ops.cross_entropy(logits(config, params, windows[:, :-1], keys), windows[:, 1:])
 
-    @dsl.graph
+    @dsl.graph(device=device)
     def train_step(params: Tree, state: Tree, windows: Any, numbers: Any, lr: Any) -> Any:
         # By a window's number in the whole batch, so that any count of ranks drops the same.
         keys = ops.fold_in(ops.fold_in(config.seed, ops.buffer_load(state["step"])), numbers)
@@ -148,15 +148,15 @@ class Run:
     Under `mpiexec`, every rank holds all of that, and works on an equal share of each batch.
     """
 
-    def __init__(self, config: Config, world: dsl.World | None = None) -> None:
-        self.config, world = config, world or dsl.world()
+    def __init__(self, config: Config, world: dsl.World | None = None, device: str = "cpu") -> None:
+        self.config, self.device, world = config, device, world or dsl.world()
         if config.batch % world.size:
             raise ValueError(f"{world.size} ranks do not divide a batch of {config.batch}")
         self.share = np.split(np.arange(config.batch), world.size)[world.rank]
-        self.params = optim.buffers(initial_params(config))
+        self.params = optim.buffers(initial_params(config), device)
         self.state = OPTIMIZER.init(self.params)
         self.losses: list[float] = []
-        self.train_step = make_step(config, world)
+        self.train_step = make_step(config, world, device)
 
     def advance(self, tokens: Tokens) -> float:
         step = len(self.losses)
@@ -166,7 +166,7 @@ class Run:
         return self.losses[-1]
 
     def tensors(self) -> dict[str, npt.NDArray[Any]]:
-        """A live view of each buffer, by name."""
+        """Each buffer by name: a live view on the CPU, and a copy from a GPU."""
         paths, leaves, _ = optree.tree_flatten_with_path(
             {"params": self.params, "state": self.state}
         )
@@ -186,7 +186,7 @@ class Run:
         partial.replace(path)
 
     @staticmethod
-    def load(path: Path) -> "Run":
+    def load(path: Path, device: str = "cpu") -> "Run":
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 run = Run(Config(**json.loads(file.metadata()["config"])))
@@ -195,12 +195,14 @@ class Run:
                 run.losses = file.get_tensor("losses").tolist()
         except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is not a checkpoint of this model: {error}") from None
+        run.params, run.state = optim.buffers((run.params, run.state), device)
+        run.device, run.train_step = device, make_step(run.config, dsl.world(), device)
         return run
 
     def sample(self, prompt: str, length: int, temperature: float = 0.8) -> str:
         config = self.config
 
-        @dsl.graph
+        @dsl.graph(device=self.device)
         def next_token(params: Tree, window: Any, last: Any, count: Any) -> Any:
             scores = logits(config, optim.load(params), window)[0, last]
             # The largest score after Gumbel noise is a draw from the softmax.

@@ -67,7 +67,6 @@ def misfit(log_rates: Any, observed: Any) -> tuple[Any, Any]:
     return ops.mean((ops.log(populations) - ops.log(observed)) ** 2, axis=None).reshape([]), tries
 
 
-@dsl.graph
 def fit_step(log_rates: Any, state: Any, observed: Any, lr: Any) -> Any:
     found, gradient = dsl.value_and_grad(misfit, has_aux=True)(optim.load(log_rates), observed)
     OPTIMIZER.step(log_rates, gradient, state, lr)
@@ -80,11 +79,11 @@ def observe(rates: Any, noise: Any, seed: Any) -> Any:
     return populations * ops.exp(noise * ops.random_normal(seed, populations.shape, rates.dtype))
 
 
-def fit(observed: Any, steps: int) -> Any:
-    log_rates = dsl.Buffer(np.log(FIRST_GUESS))
-    state = OPTIMIZER.init(log_rates)
+def fit(observed: Any, steps: int, device: str = "cpu") -> Any:
+    log_rates = dsl.Buffer(np.log(FIRST_GUESS), device)
+    state, advance = OPTIMIZER.init(log_rates), dsl.graph(fit_step, device=device)
     for step in range(steps):
-        loss, tries = fit_step(log_rates, state, observed, 0.05 * (1 - step / steps))
+        loss, tries = advance(log_rates, state, observed, 0.05 * (1 - step / steps))
         if step % 50 == 0 or step == steps - 1:
             print(f"step {step:4}  loss {loss:.6f}  solver steps {tries}")
     return np.exp(np.asarray(log_rates))
@@ -95,8 +94,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=400, help="steps of gradient descent")
     parser.add_argument("--noise", type=float, default=0.02, help="relative error of the data")
     parser.add_argument("--seed", type=int, default=0, help="decides the noise")
+    parser.add_argument(
+        "--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)"
+    )
     args = parser.parse_args()
-    rates = fit(observe(TRUE_RATES, args.noise, args.seed), args.steps)
+    rates = fit(observe(TRUE_RATES, args.noise, args.seed), args.steps, args.device)
     print(f"\n{'':16}{'guess':>8}{'fitted':>8}{'true':>8}")
     for name, *row in zip(NAMES, FIRST_GUESS, rates, TRUE_RATES, strict=True):
         print(f"{name:16}" + "".join(f"{rate:8.3f}" for rate in row))

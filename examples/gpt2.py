@@ -22,6 +22,7 @@ from tokenizers import Tokenizer
 
 from opweave import dsl
 from opweave.dsl import ops
+from opweave.errors import DeviceError
 
 Data = npt.NDArray[Any]
 Tensor = Any  # A traced value.
@@ -75,7 +76,9 @@ def map_weights(path: Path) -> dict[str, Data]:
 class GPT2:
     """One conversation's worth of state, and two graphs that share their weights."""
 
-    def __init__(self, config: dict[str, Any], weights: dict[str, Data]) -> None:
+    def __init__(
+        self, config: dict[str, Any], weights: dict[str, Data], device: str = "cpu"
+    ) -> None:
         activation = config.get("activation_function", "gelu_new")
         if config.get("model_type") != "gpt2" or activation not in GELU_FORMS:
             raise UsageError("config.json does not describe a GPT-2 with a GELU activation")
@@ -83,16 +86,20 @@ class GPT2:
         self.context, self.heads = config["n_positions"], config["n_head"]
         self.width = config["n_embd"] // self.heads
         empty = np.zeros((self.heads, self.context, self.width), np.float32)
-        self.cache = [(dsl.Buffer(empty), dsl.Buffer(empty)) for _ in range(config["n_layer"])]
-        self.prefill = dsl.graph(self._step, inputs=["i64[length]", None, None])
+        self.cache = [
+            (dsl.Buffer(empty, device), dsl.Buffer(empty, device)) for _ in range(config["n_layer"])
+        ]
+        self.prefill = dsl.graph(self._step, inputs=["i64[length]", None, None], device=device)
         # A length that is known to be 1 turns every matmul into a matrix-vector product.
-        self.decode = dsl.graph(self._step, inputs=["i64[1]", None, None])
+        self.decode = dsl.graph(self._step, inputs=["i64[1]", None, None], device=device)
 
     @classmethod
-    def load(cls, model: str) -> "GPT2":
+    def load(cls, model: str, device: str = "cpu") -> "GPT2":
         try:
             config = json.loads(locate(model, "config.json").read_bytes())
-            return cls(config, map_weights(locate(model, "model.safetensors")))
+            return cls(config, map_weights(locate(model, "model.safetensors")), device)
+        except DeviceError as error:
+            raise UsageError(error.message) from None
         except (ValueError, KeyError) as error:
             raise UsageError(f"the files of {model} are damaged: {error}") from None
 
@@ -230,6 +237,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_true",
         help="compare with transformers, on --prompt or on prompts of 1, 7 and 300 tokens",
     )
+    parser.add_argument(
+        "--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)"
+    )
     parser.add_argument("--save", metavar="FILE", help="write FILE and FILE.tokenizer.json")
     args = parser.parse_args(argv)
     if args.prompt is None and not args.check and not args.save:
@@ -237,7 +247,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
     try:
-        model = GPT2.load(args.model)
+        model = GPT2.load(args.model, args.device)
         tokenizer = load_tokenizer(args.model)
         if args.save:  # The graph for any length also serves for a single token.
             model.prefill.compile(np.zeros(1, np.int64), 0, model.cache).save(args.save)

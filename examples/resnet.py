@@ -20,6 +20,7 @@ from safetensors.numpy import load_file
 
 from opweave import dsl
 from opweave.dsl import ops
+from opweave.errors import DeviceError
 
 Data = npt.NDArray[Any]
 Weights = dict[str, Data]
@@ -127,11 +128,11 @@ def pytorch_twin(weights: Weights, images: Data) -> Data:
     return np.asarray(logits.numpy())
 
 
-def classify(model: str, path: Path, check: bool) -> bool:
+def classify(model: str, path: Path, check: bool, device: str = "cpu") -> bool:
     config, weights = load_model(model)
     images = load_image(path, config["pretrained_cfg"])
 
-    @dsl.graph
+    @dsl.graph(device=device)
     def predict(images: Tensor) -> tuple[Tensor, Tensor]:
         logits = resnet(weights, images)
         return logits, ops.softmax(logits[0])
@@ -152,10 +153,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("image", type=Path, help="a file in any format that Pillow reads")
     parser.add_argument("--model", default="timm/resnet18.a1_in1k", help="a hub name or a folder")
     parser.add_argument("--check", action="store_true", help="compare the logits with PyTorch's")
+    parser.add_argument(
+        "--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)"
+    )
     args = parser.parse_args(argv)
     try:
-        return 0 if classify(args.model, args.image, args.check) else 1
-    except UsageError as error:
+        return 0 if classify(args.model, args.image, args.check, args.device) else 1
+    except (UsageError, DeviceError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
 

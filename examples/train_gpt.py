@@ -42,6 +42,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prompt", help="how the sample starts (default: as the text does)")
     add("--sample", type=int, default=400, help="characters to generate (default: %(default)s)")
     add("--check", action="store_true", help=f"only compare {CHECK_STEPS} steps with PyTorch")
+    add("--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)")
     add("--bf16", action="store_true", default=None, help="compute in bf16, over f32 parameters")
     for name, meaning in SETTINGS.items():
         default = getattr(Config, name)
@@ -57,17 +58,17 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 def start(args: argparse.Namespace, text: str, checkpoint: Path) -> Run:
     given = {name: x for name in [*SETTINGS, "bf16"] if (x := getattr(args, name)) is not None}
     if args.resume:
-        run = Run.load(checkpoint)
+        run = Run.load(checkpoint, args.device)
         for name, value in given.items():
             if value != (saved := getattr(run.config, name)):
                 raise ValueError(f"--{name} is {value}, but the checkpoint was made with {saved}")
         return run
     config = Config("".join(sorted(set(text))), **given)
     if args.check:
-        return Run(dataclasses.replace(config, dropout=0.0))
+        return Run(dataclasses.replace(config, dropout=0.0), device=args.device)
     if checkpoint.exists():
         raise ValueError(f"{checkpoint} exists: continue it with --resume, or give another --out")
-    return Run(config)
+    return Run(config, device=args.device)
 
 
 def train(run: Run, tokens: Tokens, steps: int, checkpoint: Path, save_every: int) -> None:

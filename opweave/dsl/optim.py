@@ -37,9 +37,9 @@ BUCKET_BYTES = 2**25
 _BUCKET_TENSORS = 128  # One op takes at most 256 runs of operands that differ in type.
 
 
-def buffers(tree: Tree) -> Tree:
-    """A copy of each array as a `dsl.Buffer`."""
-    return optree.tree_map(Buffer, tree)
+def buffers(tree: Tree, device: str = "cpu") -> Tree:
+    """A copy of each array as a `dsl.Buffer` on `device`."""
+    return optree.tree_map(lambda x: Buffer(x, device), tree)
 
 
 def load(tree: Tree) -> Tree:
@@ -174,11 +174,13 @@ class Optimizer(abc.ABC):
 
     def init(self, params: Tree) -> dict[str, Tree]:
         """The state before the first step: buffers if the parameters are, and otherwise arrays."""
-        in_place = any(map(_is_buffer, optree.tree_leaves(params)))
+        leaves = optree.tree_leaves(params)
+        in_place = any(map(_is_buffer, leaves))
+        device = next((x._device_name for x in leaves if isinstance(x, Buffer)), "cpu")
 
         def zeros(shape: Any, dtype: DType) -> Any:
             array = np.zeros([*map(int, shape)], dtype.to_numpy())
-            return Buffer(array) if in_place else array
+            return Buffer(array, device) if in_place else array
 
         params = optree.tree_map(lambda x: x if isinstance(x, Value) else to_numpy(x), params)
         _check_floats("params", params)

@@ -50,6 +50,19 @@ class VulkanCode(Code):
         self._elements.add(rest[0])
         return super()._create(scope, name, operands, *rest)
 
+    def pure(
+        self, name: str, element: str, lanes: int, operands: Sequence[Reg], **attributes: Any
+    ) -> Reg:
+        if name == "arith.extsi" and (operands[0].element, element) == ("i32", "i64"):
+            # Mesa 22.3 miscompiles the comparison of such a result with a constant.
+            return (operands[0] ^ 2**31).to("i64", "arith.extui") - 2**31
+        return super().pure(name, element, lanes, operands, **attributes)
+
+    def address(self, place: Place, index: Word, fixed: int = 0) -> Reg:
+        if isinstance(index, Reg) and index.element == "i32":  # It is never compared.
+            index = super().pure("arith.extsi", "i64", 0, [index])
+        return super().address(place, index, fixed)
+
     def finish(self) -> None:
         super().finish()
         self.needs |= {_ARITHMETIC[x] for x in self._elements & _ARITHMETIC.keys()}
