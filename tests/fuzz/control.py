@@ -9,7 +9,7 @@ def _buffer(w):
         return buffer
     x = w.pick()
     if w.chance(0.3):
-        return w.let(f"ops.buffer_create(BufferType({x.dtype}, {x}.shape))", prefix="b")
+        return w.let(f"ops.buffer_create(BufferType({x.dtype}, {x}.shape, {x}.device))", prefix="b")
     return w.new(x.dtype, x.shape, kind="b")
 
 

@@ -122,7 +122,7 @@ def namespace(ops):
         "inf": np.inf,
         "nan": np.nan,
         "cpus": [dsl.DeviceRef.CPU(1), dsl.DeviceRef.CPU(2)],
-        "BufferType": dsl.BufferType if ops is dsl.ops else lambda dtype, shape: (shape, dtype),
+        "BufferType": dsl.BufferType if ops is dsl.ops else lambda dtype, shape, _: (shape, dtype),
         "like": lambda x: x.type if ops is dsl.ops else None,
         "checkpoint": dsl.checkpoint if ops is dsl.ops else lambda f: f,
         "subgraph": dsl.graph if ops is dsl.ops else lambda f: f,
