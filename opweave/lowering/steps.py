@@ -55,7 +55,10 @@ def last_reads(steps: Sequence[Step]) -> dict[Memory, int]:
         for stage in step.stages
         for load in stage.loads()
     )
-    return {memory: i for memory, i in reads if written.get(memory, i) < i}
+    # A total is stored even if its only read was folded away, as in `total | True`.
+    totals = (s.target for step in steps for s in step.stages if s.kind == "reduce")
+    later = {memory: i for memory, i in reads if written.get(memory, i) < i}
+    return {memory: written[memory] + 1 for memory in totals} | later
 
 
 def is_multiple(size: Size, factor: int) -> bool:

@@ -66,7 +66,10 @@ class Program:
     seed: int = 0
 
     def __str__(self):
-        inputs = [f"# {name}: {x}, {x.fill} {x.bound or ''}" for name, x in self.inputs.items()]
+        inputs = [
+            f"# {name}: {x}, {x.fill} {x.bound or ''}{', shared' * x.shared}"
+            for name, x in self.inputs.items()
+        ]
         head = f"def f({', '.join(self.parameters)}):"
         body = [f"    {line}" for line in [*self.lines, f"return [{', '.join(self.outputs)}]"]]
         return "\n".join([f"# seed {self.seed}, sizes {self.calls}", *inputs, head, *body])

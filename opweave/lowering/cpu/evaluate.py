@@ -19,6 +19,8 @@ from opweave.lowering.cpu.dots import dot
 from opweave.lowering.loops import stride
 from opweave.runtime.machine import Machine
 
+_TRUNCATED = ("i8", "i16", "i32")  # How narrow integers, booleans, f16 and bf16 are stored.
+
 
 @dataclass(frozen=True)
 class Place:
@@ -194,6 +196,10 @@ class Evaluator:
         value = value.to(place.element, "arith.extui" if value.element == "i1" else "arith.extf")
         if self._moves(offset):
             mask = None if place.padded else self.lanes.mask
+            if mask and self.machine and self.machine.has_masks and place.element in _TRUNCATED:
+                # LLVM 22 makes a scalar store of one with a single lane, and if the value was
+                # truncated from wider integers it stores the wide one, over what comes next.
+                mask = self.code.opaque(mask)
             self.code.store(
                 self.code.spread(value, self.lanes.width), self.pointer(place, offset), mask
             )

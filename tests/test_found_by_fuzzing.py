@@ -1,0 +1,29 @@
+"""The shrunken form of each fault that `make fuzz` has found."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from opweave import dsl
+from opweave.dsl import DType, ops
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_reduction_whose_only_read_folds_away(axis):
+    x = RNG.normal(size=(31, 31))
+    found = dsl.graph(lambda x: ops.all(x, axis) | True)(x)
+    assert np.asarray(found).all() and np.asarray(found).size == 31
+
+
+@pytest.mark.parametrize("dtype", [DType.bfloat16, DType.int8])
+@pytest.mark.parametrize("width", [17, 33])
+def test_a_last_lane_that_is_narrowed_spares_its_neighbour(dtype, width):
+    @dsl.graph
+    def store(buffer, x):
+        buffer[:, :width] = ops.cast(x * x, dtype)
+
+    buffer = dsl.Buffer(np.full((2, width + 3), 7, dtype.to_numpy()))
+    store(buffer, np.full((2, width), 3))
+    assert_array_equal(np.asarray(buffer).astype(int), [[9] * width + [7] * 3] * 2)
