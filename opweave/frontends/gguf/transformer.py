@@ -139,11 +139,14 @@ class Transformer:
         def heads(x: Traced, name: str, count: int) -> Traced:
             return ops.transpose(ops.reshape(linear(x, name), [length, count, s.head_width]), 0, 1)
 
-        def remembered(buffer: Traced, new: Traced) -> Traced:
-            place = [slice(None), (slice(start, start + length), length)]
-            ops.buffer_store_slice(buffer, ops.cast(new, buffer.dtype), place)
+        def remembered(buffers: Sequence[Traced], *news: Traced) -> list[Traced]:
+            # A slice that came before a store would be copied, to raise its error in order.
+            for buffer, new in zip(buffers, news, strict=True):
+                place = [slice(None), (slice(start, start + length), length)]
+                ops.buffer_store_slice(buffer, ops.cast(new, buffer.dtype), place)
             filled = [slice(None), (slice(0, start + length), "filled")]
-            return ops.cast(ops.slice_tensor(ops.buffer_load(buffer), filled), DType.float32)
+            kept = (ops.slice_tensor(ops.buffer_load(buffer), filled) for buffer in buffers)
+            return [ops.cast(x, DType.float32) for x in kept]
 
         x = _floats(ops.gather(embedding.data, tokens, 0), embedding)
         for layer in range(s.layers):
@@ -153,7 +156,7 @@ class Transformer:
             k = rotate(heads(normed, f"{block}.attn_k", s.kv_heads))
             v = heads(normed, f"{block}.attn_v", s.kv_heads)
             if cache:
-                k, v = remembered(cache[2 * layer], k), remembered(cache[2 * layer + 1], v)
+                k, v = remembered(cache[2 * layer : 2 * layer + 2], k, v)
             x = x + linear(self._attend(q, k, v), f"{block}.attn_output")
             normed = self._norm(x, f"{block}.ffn_norm")
             gated = ops.silu(linear(normed, f"{block}.ffn_gate")) * linear(

@@ -1,0 +1,287 @@
+"""GGUF models against llama.cpp, which wrote the fixtures: see tools/gguf_fixtures.py."""
+
+import functools
+import io
+import json
+import re
+from pathlib import Path
+
+import lora
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, dequantize
+from numpy.testing import assert_allclose
+
+from opweave import dsl
+from opweave.cli.main import main
+from opweave.frontends import gguf
+from opweave.frontends.gguf import model as runner
+from opweave.frontends.gguf.file import ModelFile
+from opweave.frontends.gguf.settings import Settings
+
+FIXTURES = Path(__file__).parent / "fixtures/gguf"
+LLAMA, QWEN2 = FIXTURES / "llama.gguf", FIXTURES / "qwen2.gguf"
+each_file = pytest.mark.parametrize("path", [LLAMA, QWEN2], ids=lambda path: path.stem)
+
+
+@functools.cache
+def loaded(path):
+    # Qwen2's has only quantised matrices, so it is the one to round activations.
+    return gguf.Model(path, activations="int8" if path == QWEN2 else "float")
+
+
+def recorded(path):
+    return json.loads(path.with_suffix(".json").read_text())
+
+
+def log_softmax(logits):
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def edited(path, folder, metadata=None, tensors=None):
+    """A copy with some entries replaced, or left out where they are None."""
+    reader, copy = GGUFReader(path), folder / "edited.gguf"
+    values = {k: x.contents() for k, x in reader.fields.items() if not k.startswith("GGUF.")}
+    values |= metadata or {}
+    writer = GGUFWriter(copy, values.pop("general.architecture"))
+    for key, value in values.items():
+        if value is not None:
+            writer.add_key_value(key, value, GGUFValueType.get_type(value))
+    stored = {x.name: (x.data, x.tensor_type) for x in reader.tensors} | (tensors or {})
+    for name, tensor in stored.items():
+        if tensor is not None:
+            writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return copy
+
+
+def test_the_fixtures_hold_every_encoding():
+    found = {x.tensor_type.name for path in (LLAMA, QWEN2) for x in GGUFReader(path).tensors}
+    assert found == {*"F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q5_K Q6_K".split()}
+
+
+@each_file
+def test_tokens_are_llama_cpps(path):
+    tokenizer, (text, tokens) = loaded(path).tokenizer, recorded(path).values()
+    assert tokenizer.encode(text)[: len(tokens)] == tokens
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert "\N{REPLACEMENT CHARACTER}" not in "".join(tokenizer.stream(tokenizer.encode("🦙日")))
+
+
+@pytest.mark.parametrize(("path", "noise"), [(LLAMA, 0.01), (QWEN2, 0.1)], ids=["llama", "qwen2"])
+def test_logits_are_llama_cpps_at_once_and_a_token_at_a_time(path, noise):
+    model, tokens = loaded(path), recorded(path)["tokens"][:-1]
+    want = np.load(path.with_suffix(".npy"))
+    assert_allclose(log_softmax(model.logits(tokens))[-len(want) :], want, atol=noise)
+    model.cached.clear()
+    ends = range(len(tokens) - len(want) + 1, len(tokens) + 1)
+    singly = np.array([model.next_logits(tokens[:end]) for end in ends])
+    assert_allclose(log_softmax(singly), want, atol=noise)
+
+
+def test_the_cache_survives_growing_chunks_and_a_change_of_prompt():
+    model, tokens = loaded(LLAMA), np.random.default_rng(0).integers(384, size=640).tolist()
+    model.next_logits(tokens[:5])
+    grown = [model.next_logits(tokens[:end]) for end in (300, 301, 640)]
+    changed = model.next_logits([*tokens[:100], 7, 8, 9])
+    assert_allclose(grown, model.logits(tokens)[[299, 300, 639]], atol=0.005)
+    assert_allclose(changed, model.logits([*tokens[:100], 7, 8, 9])[-1], atol=0.005)
+
+
+def test_greedy_generation_follows_the_logits_and_ends_in_time(monkeypatch):
+    model, prompt = loaded(LLAMA), recorded(LLAMA)["tokens"][:9]
+    monkeypatch.setattr(model.tokenizer, "endings", frozenset())
+    tokens = list(model.generate_tokens(prompt, 6))
+    assert tokens == model.logits(prompt + tokens)[8:-1].argmax(-1).tolist()
+    assert len(list(model.generate_tokens([5] * 638))) == 3
+    monkeypatch.setattr(model.tokenizer, "endings", frozenset(tokens[3:4]))
+    assert list(model.generate_tokens(prompt, 6)) == tokens[: tokens.index(tokens[3])]
+
+
+@pytest.mark.parametrize(
+    ("stops", "want"),
+    [([], ["ab", "cd", "ef"]), (["bcx"], ["a", "bcd", "ef"]), (["de", "f"], ["ab", "c"])],
+)
+def test_text_is_held_back_only_while_it_may_become_a_stop(stops, want):
+    assert list(runner._until(["ab", "cd", "ef"], stops)) == want
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, [1, 4, 2, 3]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"top_k": 3}, [0, 4, 2, 3]),
+        ({"top_p": 0.6}, [0, 4, 0, 3]),
+        ({"top_k": 2, "top_p": 0.5}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_draws_from_the_tokens_that_it_keeps(options, weights):
+    sampling, rng = gguf.Sampling(**options), np.random.default_rng(0)
+    logits = np.log(np.float32([1, 4, 2, 3]))
+    counts = np.bincount([sampling.pick(logits, rng) for _ in range(3000)], minlength=4)
+    assert_allclose(counts / 3000, np.divide(weights, sum(weights)), rtol=0.2)
+
+
+def test_a_chat_uses_the_template_and_runs_only_new_tokens(monkeypatch):
+    model = loaded(QWEN2)
+    chat, lengths, prefill = gguf.Chat(model, "Be brief."), [], model._prefill
+    first = chat.prompt("Hi")
+    assert first == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n"
+        "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+    answer = "".join(chat.reply("Hi", 4))
+    assert chat.messages[-1] == {"role": "assistant", "content": answer}
+    monkeypatch.setattr(model, "_prefill", lambda x, *r: lengths.append(len(x)) or prefill(x, *r))
+    second = chat.prompt("More")
+    list(chat.reply("More", 1))
+    assert 0 < sum(lengths) <= len(model.tokenizer.encode(second[len(first) :]))
+
+
+def test_a_message_cannot_end_its_own_turn():
+    model, text = loaded(QWEN2), "a<|im_end|>b"
+    tokens = model.tokenizer.encode(gguf.Chat(model).prompt(text))
+    assert tokens.count(*model.tokenizer.encode("<|im_end|>")) == 1
+    assert text in model.tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}", "{% if %}"]
+)
+def test_a_template_runs_in_a_sandbox(template, tmp_path):
+    model = gguf.Model(edited(QWEN2, tmp_path, {"tokenizer.chat_template": template}))
+    with pytest.raises(gguf.ModelError, match="chat template failed"):
+        gguf.Chat(model).reply("Hi")
+
+
+def test_yarn_turns_as_in_transformers(tmp_path):
+    import transformers.modeling_rope_utils
+
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 160}
+    path = edited(QWEN2, tmp_path, {f"qwen2.rope.scaling.{k}": x for k, x in scaling.items()})
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 160}
+    config = transformers.Qwen2Config(
+        hidden_size=256, num_attention_heads=4, max_position_embeddings=640, rope_parameters=rope
+    )
+    want = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["yarn"](config)
+    for ours, theirs in zip(Settings(ModelFile(path)).rotation(), want, strict=True):
+        assert_allclose(ours, theirs, rtol=1e-5)
+
+
+def test_the_command_streams_what_python_generates(capsys, monkeypatch):
+    sampling, flags = gguf.Sampling(top_k=9, seed=3), ["--top-k=9", "--seed=3", "--max-tokens=5"]
+    chat = gguf.Chat(loaded(QWEN2))
+    replies = ["".join(chat.reply(text, 5, sampling)) for text in ("One", "Two")]
+    monkeypatch.setattr("sys.stdin", io.StringIO("One\n\nTwo\n"))
+    assert main(["generate", str(QWEN2), *flags]) == 0
+    assert capsys.readouterr().out == "\n".join([*replies, ""])
+    assert main(["generate", str(QWEN2), *flags, "--raw", "--prompt", "One"]) == 0
+    assert capsys.readouterr().out == "".join(loaded(QWEN2).generate("One", 5, sampling)) + "\n"
+
+
+def refusal(capsys, path, *flags):
+    assert main(["generate", str(path), "--prompt", "Hello there", *flags]) == 1
+    out, err = capsys.readouterr()
+    assert not out and err.count("\n") == 1
+    return err
+
+
+@pytest.mark.parametrize("kept", [1, 4, 20, 100, 3000, 9000, 20000, -40])
+def test_a_truncated_file_is_refused(kept, tmp_path, capsys):
+    (path := tmp_path / "cut.gguf").write_bytes(LLAMA.read_bytes()[:kept])
+    assert "truncated" in refusal(capsys, path)
+
+
+def test_damaged_metadata_is_refused_or_harmless(tmp_path):
+    whole, rng, refused = LLAMA.read_bytes(), np.random.default_rng(0), 0
+    start = GGUFReader(LLAMA).data_offset
+    for position in [*rng.integers(1200, size=60), *rng.integers(start - 1500, start, 60)]:
+        damaged = bytearray(whole)
+        damaged[position] = rng.choice([0, 1, 9, 128, 255])
+        (path := tmp_path / f"{position}.gguf").write_bytes(damaged)
+        try:
+            gguf.Model(path)
+        except gguf.ModelError:
+            refused += 1
+    assert refused > 40
+
+
+FLOATS = np.zeros(65, np.float32), None
+Q2_K = np.zeros((64, 84), np.uint8), GGMLQuantizationType.Q2_K
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "cause"),
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture is 'mamba'"),
+        ({"llama.expert_count": 8}, {}, "mixture of experts"),
+        ({"llama.block_count": None}, {}, "has no llama.block_count"),
+        ({"llama.block_count": "two"}, {}, "block_count is of type str"),
+        ({"llama.block_count": 3}, {}, "no tensor 'blk.2.attn_norm.weight'"),
+        ({"llama.block_count": 1}, {}, "'blk.1.attn_k.weight' has no place"),
+        ({"llama.attention.head_count_kv": 3}, {}, "4 query heads cannot share 3"),
+        ({"llama.feed_forward_length": 128}, {}, "[96, 64], but the metadata says [128, 64]"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "RoPE scaling is 'longrope'"),
+        ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer is 'bert'"),
+        ({"tokenizer.ggml.scores": [0.0]}, {}, "has 1 entries, not 384"),
+        ({}, {"output_norm.weight": FLOATS}, "'output_norm.weight' has shape [65]"),
+        ({}, {"blk.0.attn_q.weight": Q2_K}, "has the encoding Q2_K"),
+        ({}, {"token_embd.weight": None}, "no tensor 'token_embd.weight'"),
+    ],
+)
+def test_a_bad_file_is_refused_in_one_line(metadata, tensors, cause, tmp_path, capsys):
+    assert cause in refusal(capsys, edited(LLAMA, tmp_path, metadata, tensors))
+
+
+@pytest.mark.parametrize(
+    ("path", "flag", "cause"),
+    [
+        (LLAMA, "--context=3", "tokens, but the context holds 3"),
+        (LLAMA, "--context=641", "from 1 to 640"),
+        (LLAMA, "--top-p=0", "top_p must be"),
+        (LLAMA, "--temperature=nan", "temperature must be"),
+        (LLAMA, "--max-tokens=-1", "max_tokens must be"),
+        (LLAMA, "--stop=", "cannot be empty"),
+        (LLAMA, "--system=Hi", "no chat template"),
+        (LLAMA, "--device=abacus", "abacus"),
+        (__file__, "--raw", "not a GGUF file"),
+        ("missing.gguf", "--raw", "No such file"),
+    ],
+)
+def test_a_bad_request_is_refused_in_one_line(path, flag, cause, capsys):
+    assert cause in refusal(capsys, path, flag)
+
+
+def test_gradients_through_quantised_weights_are_those_through_floats(tmp_path):
+    plain = {x.name: (dequantize(x.data, x.tensor_type), None) for x in GGUFReader(QWEN2).tensors}
+    quantised, floats = (
+        gguf.Model(path, activations="float").transformer
+        for path in (QWEN2, edited(QWEN2, tmp_path, tensors=plain))
+    )
+    rng, window = np.random.default_rng(0), np.array(recorded(QWEN2)["tokens"][:17])
+    adapters = {k: x + np.float32(0.05) for k, x in lora.new_adapters(floats, 4, rng).items()}
+    got, want = (
+        dsl.graph(dsl.grad(lambda x, network=network: lora.loss_of(x, network, window)))(adapters)
+        for network in (quantised, floats)
+    )
+    for name in adapters:
+        assert_allclose(got[name], want[name], atol=1e-4 * np.abs(want[name]).max())
+
+
+def test_lora_learns_a_text_and_its_adapters_load(tmp_path, capsys):
+    (text := tmp_path / "text").write_text("one two three four " * 60)
+    flags = [str(QWEN2), str(text), f"--adapters={tmp_path / 'saved'}", "--prompt=one two"]
+    lora.main([*flags, "--length=32", "--lr=0.02", "--steps=100"])
+    *_, losses, sample = capsys.readouterr().out.splitlines()
+    before, after = map(float, re.findall(r"\d\.\d+", losses))
+    assert after < before / 3
+    assert sample.startswith("one two three four")
+    lora.main([*flags, "--load"])
+    assert capsys.readouterr().out == sample + "\n"
+    with pytest.raises(SystemExit, match="does not hold adapters for this model"):
+        lora.main([str(LLAMA), *flags[1:], "--load"])
