@@ -7,9 +7,9 @@ from opweave import dims
 from opweave.dialect import graph, ops
 from opweave.dialect.cloning import Cloner, expansion_of
 from opweave.dialect.definition import Composite
-from opweave.dialect.graph import Function, Op
+from opweave.dialect.graph import Function, Op, producer
 from opweave.dialect.value import Value
-from opweave.dtypes import extremes
+from opweave.dtypes import DType, extremes
 from opweave.passes.folds import folds
 from opweave.passes.registry import function_pass
 from opweave.passes.rewriting import rewrite
@@ -39,6 +39,9 @@ class _Decomposer(Cloner):
             return operands
         if definition is ops.transfer_to and op.device.is_gpu() != operands[0].device.is_gpu():
             return [ops.move(operands[0], op.device)]
+        if definition is ops.take and (narrow := _before_widening(operands[0])) is not None:
+            # Otherwise a table that a product also reads would be widened as a whole.
+            return [ops.convert(op.again(narrow, *operands[1:]), op.result.dtype)]
         if definition is ops.concat and len(operands) > MOST_SELECTED:
             return [_store_in_turn(op, operands)]
         if definition in (*REDUCTIONS, ops.cumsum) or (definition is ops.put and op.accumulate):
@@ -51,6 +54,12 @@ class _Decomposer(Cloner):
         results = self.copy(op, operands)
         self.in_kernel = outside
         return results
+
+
+def _before_widening(x: Value) -> Value | None:
+    cast = producer(x, ops.cast)
+    is_exact = cast and cast.operands[0].dtype.is_half() and x.dtype is DType.float32
+    return cast.operands[0] if cast and is_exact else None
 
 
 def _store_in_turn(op: Op, pieces: Sequence[Value]) -> Value:

@@ -72,3 +72,14 @@ func.func @stop_gradient_leaves_nothing(%x: tensor<2xf32>) -> tensor<2xf32> {
   %y = "ow.stop_gradient"(%x) : (tensor<2xf32>) -> tensor<2xf32>
   return %y : tensor<2xf32>
 }
+
+// -----
+
+// CHECK-LABEL: func.func @only_the_taken_elements_are_widened
+// CHECK-NEXT:  %[[TAKEN:.+]] = "ow.take"(%arg0, %arg1) : {{.*}} -> tensor<3xbf16>
+// CHECK-NEXT:  "ow.cast"(%[[TAKEN]])
+func.func @only_the_taken_elements_are_widened(%x: tensor<9xbf16>, %i: tensor<3xi64>) -> tensor<3xf32> {
+  %wide = "ow.cast"(%x) {dtype = "f32"} : (tensor<9xbf16>) -> tensor<9xf32>
+  %y = "ow.take"(%wide, %i) : (tensor<9xf32>, tensor<3xi64>) -> tensor<3xf32>
+  return %y : tensor<3xf32>
+}

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from opweave import dsl
 from opweave.frontends.pytorch import UnsupportedError, reporting
+from opweave.frontends.pytorch.narrowing import stored_form
 
 
 @pytest.fixture(autouse=True)
@@ -156,6 +157,25 @@ def test_equal_modules_share_a_graph_but_keep_their_own_weights():
             layer = nn.Linear(32, 32)
             assert_close(compiled(layer, x), layer(x))
     assert len(report.graphs) < 4 + 8  # After a few that ran once, weights become arguments.
+
+
+@torch.no_grad()
+def test_a_weight_is_kept_as_bf16_only_while_that_is_exact():
+    table = nn.Embedding(300, 256).bfloat16().float()
+    ids, stored = torch.tensor([299, 7]), []
+
+    def tied(ids):
+        return table(ids), table(ids).sin() @ table.weight.t()
+
+    compiled = strict(tied)
+    for _ in range(2):
+        rows, logits = compiled(ids)
+        assert torch.equal(rows, table(ids))
+        assert_close(logits, tied(ids)[1], rtol=1e-5, atol=1e-4)
+        node = torch.fx.Graph().placeholder("weight")
+        stored.append(stored_form(node, table.weight).dtype.name)
+        table.weight[299, 255] += 2**-12
+    assert stored == ["bfloat16", "float32"]
 
 
 def small_network():

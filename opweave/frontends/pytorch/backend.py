@@ -1,12 +1,14 @@
 """`torch.compile(model, backend="opweave")`: from Dynamo's graph, through AOTAutograd."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opweave.dsl import DeviceRef
 from opweave.errors import ArgumentError
@@ -14,6 +16,10 @@ from opweave.frontends.pytorch.decompositions import decompositions
 from opweave.frontends.pytorch.program import Options, Program
 
 aten = torch.ops.aten
+
+
+def _cuda_device(inputs: Sequence[Any]) -> Any:
+    return next((x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
 
 
 def _options(given: Mapping[str, Any], inputs: Sequence[Any]) -> Options:
@@ -24,8 +30,7 @@ def _options(given: Mapping[str, Any], inputs: Sequence[Any]) -> Options:
     fallback = given.get("fallback", True)
     if not isinstance(fallback, bool):
         raise ArgumentError(f"the option fallback is True or False, not {fallback!r}")
-    on_cuda = (x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda)
-    device = str(given.get("device", next(on_cuda, "cpu")))
+    device = str(given.get("device", _cuda_device(inputs) or "cpu"))
     return Options(device if DeviceRef.from_device(device).is_gpu() else "cpu", fallback)
 
 
@@ -70,11 +75,14 @@ def backend(
         return lambda graph, examples: Program(graph, kind, identities, chosen)
 
     untrained = [x for x in state if not x.requires_grad]
-    return aot_autograd(  # type: ignore[no-any-return]
+    compile_graphs = aot_autograd(
         inference_compiler=compiler("inference", state),
         fw_compiler=compiler("forward", untrained),
         bw_compiler=compiler("backward", []),
         partition_fn=_split_joint,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    # PyTorch's fused attention for CUDA has no lowering, so there it is traced as plain ops.
+    with sdpa_kernel(SDPBackend.MATH) if _cuda_device(inputs) else nullcontext():
+        return compile_graphs(module, inputs)  # type: ignore[no-any-return]

@@ -16,6 +16,7 @@ from opweave.errors import ArgumentError
 from opweave.frontends.pytorch import tensors
 from opweave.frontends.pytorch.decompositions import decompositions
 from opweave.frontends.pytorch.flow import Flow, example_of
+from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.partition import refusals
 from opweave.frontends.pytorch.sizes import SYMBOLIC, Sizes
 from opweave.frontends.pytorch.translation import RefusedError, Translator, fallback_of, shape_of
@@ -56,7 +57,7 @@ class _Exported:
             elif spec.target in self.updated:
                 self.state[spec.target] = node
             elif isinstance(held.get(spec.target), torch.Tensor):
-                self.weights[node] = spec.target, tensors.to_array(held[spec.target])
+                self.weights[node] = spec.target, stored_form(node, held[spec.target])
             else:
                 raise ArgumentError(f"the program's input {node.name} is not a tensor")
         self.is_random = any(
@@ -111,7 +112,7 @@ class _Exported:
         for node in (node for node in inputs if node not in numbers):
             translator.give(node, inputs[node])
         for node, (_, array) in self.weights.items():
-            translator.give(node, ops.constant(array))
+            translator.give_weight(node, array)
         buffers = {node.name: x for node, x in inputs.items()}
         buffers |= {name: inputs[node] for name, node in self.state.items()}
         return _plain(self.program.call_spec.out_spec.unflatten(self._run(translator, buffers)))

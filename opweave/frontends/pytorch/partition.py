@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from opweave.frontends.pytorch.flow import Flow, example_of, is_store
-from opweave.frontends.pytorch.lowerings import LOWERINGS, TAKES_COMPLEX
+from opweave.frontends.pytorch.lowerings import LOWERINGS, TAKES_COMPLEX, add_library_ops
 from opweave.frontends.pytorch.tensors import COMPLEX, DTYPES
 
 
@@ -29,6 +29,7 @@ def _refusal(node: Node) -> str | None:
 
 def refusals(module: GraphModule) -> dict[Node, str]:
     """Why each node cannot be compiled, as far as that shows before it is lowered."""
+    add_library_ops()
     calls = (node for node in module.graph.nodes if node.op == "call_function")
     return {
         node: reason

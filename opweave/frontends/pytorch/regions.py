@@ -11,6 +11,7 @@ from opweave import dsl
 from opweave.dsl import BufferType, DeviceRef, DType, TensorType, Value, ops
 from opweave.frontends.pytorch import reports, tensors
 from opweave.frontends.pytorch.flow import Flow, example_of, is_store
+from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.sizes import Sizes, evaluate
 from opweave.frontends.pytorch.translation import Translator
 
@@ -83,7 +84,7 @@ class Region:
         sources = [node for node in flow.sources(nodes) if node not in inside]
         self._stores = {node.args[0]: node for node in nodes if is_store(node)}
         read = [node for node in sources if isinstance(example_of(node), torch.Tensor)]
-        self.weights = {node: tensors.to_array(weights[node]) for node in read if node in weights}
+        self.weights = {node: stored_form(node, weights[node]) for node in read if node in weights}
         self._inputs = [_Port(node) for node in read if node not in weights]
         self._numbers = [node for node in sources if node not in read]
         results = [node for node in results if not is_store(node)]
@@ -127,7 +128,7 @@ class Region:
         for port, value in zip(self._inputs, args, strict=False):
             translator.give(port.node, value, port.order)
         for node, array in self.weights.items():
-            translator.give(node, ops.constant(array))
+            translator.give_weight(node, array)
         for node in self._numbers:
             translator.values[node] = sizes.number(example_of(node))
         wanted = [port.node for port in self._outputs], self._items

@@ -70,6 +70,10 @@ class Translator:
         value = ops.permute(value, tensors.inverse(order)) if order else value
         self.values[node] = respelled(value, self.shape(example_of(node)))
 
+    def give_weight(self, node: Node, array: Any) -> None:
+        """Supplies a node's elements, which may be stored in a narrower dtype than its own."""
+        self.give(node, as_dtype(ops.constant(array), tensors.element_type(example_of(node))))
+
     def run(self, nodes: Sequence[Node], results: Any) -> Any:
         """Traces `nodes`, and gives `results` with a value in place of each node."""
         # A store comes straight after its value, which can then be computed in the buffer.

@@ -7,6 +7,7 @@ from opweave.frontends.pytorch.lowerings import (
     convolutions,
     creation,
     distances,
+    experts,
     indexing,
     norms,
     padding,
@@ -15,14 +16,16 @@ from opweave.frontends.pytorch.lowerings import (
     products,
     randomness,
     reductions,
+    statistics,
     views,
 )
+from opweave.frontends.pytorch.lowerings.experts import add_library_ops
 from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, TAKES_COMPLEX, Call
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, respelled
 
-__all__ = ["LOWERINGS", "TAKES_COMPLEX", "Call", "as_dtype", "respelled"]
+__all__ = ["LOWERINGS", "TAKES_COMPLEX", "Call", "add_library_ops", "as_dtype", "respelled"]
 
 _REGISTERED = (
-    attention, complex_numbers, control, convolutions, creation, distances, indexing, norms,
-    padding, pointwise, pools, products, randomness, reductions, views,
+    attention, complex_numbers, control, convolutions, creation, distances, experts, indexing,
+    norms, padding, pointwise, pools, products, randomness, reductions, statistics, views,
 )  # fmt: skip

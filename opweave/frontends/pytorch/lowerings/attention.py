@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, in the fused forms that PyTorch picks on each device."""
+"""Scaled dot-product attention, in the fused form that PyTorch picks on the CPU."""
 
 import math
 from collections.abc import Sequence
