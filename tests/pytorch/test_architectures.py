@@ -68,6 +68,16 @@ class Layer(nn.Module):
         return self.layer(*[x] * self.copies)
 
 
+class MaskedEncoder(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(16, 2, 24, activation="gelu", batch_first=True, norm_first=True)
+
+    def forward(self, x):
+        places = torch.arange(x.shape[1])
+        padding = places > 4 + torch.arange(x.shape[0])[:, None]
+        return super().forward(super().forward(x, None, padding), places > places[:, None])
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -115,6 +125,8 @@ MODELS = {
     "convnext": (lambda: family("convnext", **STAGES, num_stages=2), image),
     "unet": (UNet, image),
     "lstm": (lambda: Layer(nn.LSTM(16, 8, 2, batch_first=True, bidirectional=True)), sequence),
+    "attention": (lambda: Layer(nn.MultiheadAttention(16, 2, batch_first=True), 3), sequence),
+    "encoder": (MaskedEncoder, sequence),
     "gru": (lambda: Layer(nn.GRU(16, 8, batch_first=True)), sequence),
     "transformer": (lambda: Layer(nn.Transformer(16, 2, 1, 1, 24, batch_first=True), 2), sequence),
 }

@@ -1,6 +1,5 @@
-"""The Core ATen set, and the rows of the ATen list with the kernels that they should become."""
+"""The Core ATen set and the rows of the ATen list. test_kernels.py counts what patterns launch."""
 
-import pytest
 import torch
 from torch import nn
 from torch.nn import functional
@@ -64,8 +63,6 @@ ROWS = {
     "aten.index_copy.default": lambda x: aten.index_copy(x, 0, IDS, Y[:2]),
     "aten.softmax.int": lambda x: aten.softmax(x, 0),
     "aten.mean.dim": lambda x: aten.mean(x, [-1]),
-}
-PATTERNS = {
     "wrap_with_set_grad_enabled": rope,
     "RMSNorm": rms_norm,
     "SiLU+Gate": lambda x: functional.silu(x) * Y,
@@ -109,16 +106,11 @@ def test_every_core_op_has_a_lowering_or_becomes_ops_that_do():
 
 
 def test_every_row_has_a_case():
-    assert {*ROWS, *PATTERNS, *ALIASES} == set(read_list("aten"))
+    assert {*ROWS, *ALIASES} == set(read_list("aten"))
 
 
 def test_the_ops_match_eager():
     assert kernels_of(lambda x: [row(x) for row in ROWS.values()], X)
-
-
-@pytest.mark.parametrize("name", PATTERNS)
-def test_a_pattern_is_one_kernel(name):
-    assert len(kernels_of(PATTERNS[name], X)) == 1
 
 
 def test_aliases_and_a_transpose_launch_nothing():
@@ -129,18 +121,6 @@ def test_aliases_and_a_transpose_launch_nothing():
         return x
 
     assert len(kernels_of(chain, X)) == 1
-
-
-def test_a_cache_is_updated_in_place():
-    cache = torch.ones(8, 16)
-    compiled = torch.compile(lambda cache, x: cache.index_copy_(0, IDS, x[:2]), backend="opweave")
-    with reporting() as report:
-        compiled(cache, X)
-    assert_close(cache, torch.ones(8, 16).index_copy(0, IDS, X[:2]))
-    # The others check the indices. None copies the cache.
-    *others, last = report.regions[0].kernels
-    assert last.startswith("put")
-    assert all(kernel.startswith(("take", "where")) for kernel in others)
 
 
 def test_batch_norms_and_changes_of_layout_launch_nothing():

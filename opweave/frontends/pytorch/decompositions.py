@@ -9,7 +9,7 @@ from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves
 
 from opweave.frontends.pytorch.flow import ASSERTIONS
-from opweave.frontends.pytorch.lowerings import LOWERINGS
+from opweave.frontends.pytorch.lowerings import LOWERINGS, is_expanded
 
 
 def _of_real_tensors(decompose: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,15 +23,18 @@ def _of_real_tensors(decompose: Callable[..., Any]) -> Callable[..., Any]:
     return attempt
 
 
+def _is_dispatched(op: Any) -> bool:
+    """Some overloads are TorchScript's functions of plain numbers."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
 def _is_wanted(op: Any) -> bool:
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
-    # One that is written in other ATen ops is expanded anyway, into the ones that eager mode runs.
-    is_composite = op._can_decompose()
     is_kept = (
         op in LOWERINGS or op in ASSERTIONS or op.name().startswith(("aten::sym_", "aten::_assert"))
     )
-    return not (is_kept or is_composite or op._schema.is_mutable)
+    return not (is_kept or op._schema.is_mutable or not _is_dispatched(op) or is_expanded(op))
 
 
 @functools.cache

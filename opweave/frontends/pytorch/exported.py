@@ -16,6 +16,7 @@ from opweave.errors import ArgumentError
 from opweave.frontends.pytorch import tensors
 from opweave.frontends.pytorch.decompositions import decompositions
 from opweave.frontends.pytorch.flow import Flow, example_of
+from opweave.frontends.pytorch.lowerings import is_expanded
 from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.partition import refusals
 from opweave.frontends.pytorch.sizes import SYMBOLIC, Sizes
@@ -146,7 +147,7 @@ def from_exported(program: ExportedProgram, device: str = "cpu") -> Any:
         )
     place = DeviceRef.GPU() if DeviceRef.from_device(device).is_gpu() else DeviceRef.CPU()
     table = torch.export.default_decompositions()
-    table = {op: f for op, f in table.items() if op._can_decompose()} | decompositions()
+    table = {op: f for op, f in table.items() if is_expanded(op)} | decompositions()
     exported = _Exported(program.run_decompositions(table), place)
     declared = exported.parameters()
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD

@@ -15,7 +15,7 @@ from opweave.lowering.cpu.serial import schedule_scan, schedule_sort
 from opweave.lowering.cpu.tile import is_transposed, schedule_tiles
 from opweave.lowering.expand import expand_math
 from opweave.lowering.loops import normalize, stride
-from opweave.lowering.steps import steps_of
+from opweave.lowering.steps import is_contraction, steps_of
 from opweave.passes.kernel import Kernel
 from opweave.runtime.machine import Machine
 
@@ -29,11 +29,14 @@ def _cost(kernel: Kernel, lane: Loop, machine: Machine) -> float:
     stages = [stage for stage in kernel.stages if len(stage.loops) == deepest]
     inner = [loop for stage in stages for loop in stage.inner]
 
+    # A dot product has no other work for the transposed copy to hide behind.
+    staged = 3 * STAGED if any(map(is_contraction, stages)) else STAGED
+
     def access(offset: Size, bits: int) -> float:
         if stride(offset, lane) in (0, 1):
             return 1
         rows = () if lane in inner else inner[-1:] or kernel.loops
-        return STAGED if any(is_transposed(offset, lane, row, bits) for row in rows) else GATHER
+        return staged if any(is_transposed(offset, lane, row, bits) for row in rows) else GATHER
 
     cost = 0.0
     for stage in stages:

@@ -9,6 +9,7 @@ from opweave.frontends.pytorch.lowerings import (
     distances,
     experts,
     indexing,
+    layers,
     norms,
     padding,
     pointwise,
@@ -20,12 +21,20 @@ from opweave.frontends.pytorch.lowerings import (
     views,
 )
 from opweave.frontends.pytorch.lowerings.experts import add_library_ops
-from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, TAKES_COMPLEX, Call
+from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, TAKES_COMPLEX, Call, is_expanded
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, respelled
 
-__all__ = ["LOWERINGS", "TAKES_COMPLEX", "Call", "add_library_ops", "as_dtype", "respelled"]
+__all__ = [
+    "LOWERINGS",
+    "TAKES_COMPLEX",
+    "Call",
+    "add_library_ops",
+    "as_dtype",
+    "is_expanded",
+    "respelled",
+]
 
 _REGISTERED = (
     attention, complex_numbers, control, convolutions, creation, distances, experts, indexing,
-    norms, padding, pointwise, pools, products, randomness, reductions, statistics, views,
+    layers, norms, padding, pointwise, pools, products, randomness, reductions, statistics, views,
 )  # fmt: skip

@@ -26,6 +26,12 @@ LOWERINGS: dict[Any, Callable[..., Any]] = {}
 TAKES_COMPLEX: set[Any] = set()
 
 
+def is_expanded(op: Any) -> bool:
+    """Whether it is written in other ATen ops alone, and so never reaches a back end."""
+    has_own_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU")
+    return bool(op._can_decompose() and not has_own_kernel)
+
+
 def _overloads(target: Any) -> list[Any]:
     """A packet stands for each of its overloads that is a function of tensors."""
     if not isinstance(target, torch._ops.OpOverloadPacket):
@@ -36,7 +42,7 @@ def _overloads(target: Any) -> list[Any]:
         for op in every
         if torch._C._dispatch_has_kernel(op.name())
         and not op._schema.is_mutable
-        and not op._can_decompose()
+        and not is_expanded(op)
     ]
 
 
