@@ -57,9 +57,11 @@ class Model:
         if not 0 < self.context <= s.context:
             raise ModelError(f"the context must be from 1 to {s.context} tokens, not {context}")
         self.cached: list[int] = []
-        empty = np.zeros((s.kv_heads, 0, s.head_width), np.float16)
-        self._cache = [dsl.Buffer(empty, device) for _ in range(2 * s.layers)]
-        buffer = dsl.BufferType(dsl.DType.float16, [s.kv_heads, "capacity", s.head_width])
+        empty = np.zeros((2 * s.kv_heads, 0, s.head_width), np.float16)
+        self._cache = [dsl.Buffer(empty, device) for _ in range(s.layers)]
+        place = dsl.DeviceRef.GPU() if self._cache[0].device.is_gpu() else dsl.DeviceRef.CPU()
+        shape = [2 * s.kv_heads, "capacity", s.head_width]
+        buffer = dsl.BufferType(dsl.DType.float16, shape, place)
 
         def hidden(tokens: Traced, start: Traced, *cache: Traced) -> Traced:
             return network.hidden(tokens, start, cache, adapter)

@@ -126,7 +126,7 @@ class Transformer:
     ) -> Traced:
         """The last layer's output `[length, width]` for `tokens`, which follow `start` others.
 
-        `cache` has two buffers for each layer: its keys and its values. `adapter(name, x, y)`
+        `cache` has each layer's buffer: heads of keys, then of values. `adapter(name, x, y)`
         gives what to use for `y`, the product of `x` and a matrix such as `"blk.0.attn_q"`.
         """
         s, (length,), embedding = self.settings, tokens.shape, self._tensors[_EMBEDDING]
@@ -139,14 +139,15 @@ class Transformer:
         def heads(x: Traced, name: str, count: int) -> Traced:
             return ops.transpose(ops.reshape(linear(x, name), [length, count, s.head_width]), 0, 1)
 
-        def remembered(buffers: Sequence[Traced], *news: Traced) -> list[Traced]:
-            # A slice that came before a store would be copied, to raise its error in order.
-            for buffer, new in zip(buffers, news, strict=True):
-                place = [slice(None), (slice(start, start + length), length)]
+        def remembered(buffer: Traced, *news: Traced) -> list[Traced]:
+            halves = slice(0, s.kv_heads), slice(s.kv_heads, None)
+            for half, new in zip(halves, news, strict=True):
+                place = [half, (slice(start, start + length), length)]
                 ops.buffer_store_slice(buffer, ops.cast(new, buffer.dtype), place)
+            # One slice for both: the check of a second would force the first into a copy.
             filled = [slice(None), (slice(0, start + length), "filled")]
-            kept = (ops.slice_tensor(ops.buffer_load(buffer), filled) for buffer in buffers)
-            return [ops.cast(x, DType.float32) for x in kept]
+            kept = ops.slice_tensor(ops.buffer_load(buffer), filled)
+            return [ops.cast(kept[half], DType.float32) for half in halves]
 
         x = _floats(ops.gather(embedding.data, tokens, 0), embedding)
         for layer in range(s.layers):
@@ -156,7 +157,7 @@ class Transformer:
             k = rotate(heads(normed, f"{block}.attn_k", s.kv_heads))
             v = heads(normed, f"{block}.attn_v", s.kv_heads)
             if cache:
-                k, v = remembered(cache[2 * layer : 2 * layer + 2], k, v)
+                k, v = remembered(cache[layer], k, v)
             x = x + linear(self._attend(q, k, v), f"{block}.attn_output")
             normed = self._norm(x, f"{block}.ffn_norm")
             gated = ops.silu(linear(normed, f"{block}.ffn_gate")) * linear(
