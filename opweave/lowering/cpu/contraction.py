@@ -56,7 +56,9 @@ def fits(kernel: Kernel) -> bool:
     rows = extent_of(_row_loops(stage, sides[1]))
     loads = [node for node in scalar.walk(sides[1:]) if node.op == "load"]
     along_depth = all(stride(load.indices[0], stage.inner[-1]) in (0, 1) for load in loads)
-    return not along_depth or (is_long(rows, 3) and is_long(lane.extent, 3))
+    # Only 32-bit elements are turned in blocks. Narrow ones are gathered, which more rows repay.
+    few = 3 if all(load.dtype.bits >= 32 for load in loads) else 12
+    return not along_depth or (is_long(rows, few) and is_long(lane.extent, 3))
 
 
 def _panel_width(frame: Frame, stage: Stage, rows: Size, packed: bool) -> int:

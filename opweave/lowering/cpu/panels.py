@@ -148,24 +148,21 @@ class _Product:
             )
 
     def _prefetch(self) -> None:
-        """A step's share of a later block, which may be in the next task's panel."""
+        """What a later step reads. Each panel is in order, and is followed by the next task's."""
         frame, code, steps = self.frame, self.code, int(extent_of(self.steps))
-        loads = {
-            x.detail: x for x in reversed(self.nodes) if x.op == "load" and self.own in x.loops
-        }
+        of_panel = (x for x in reversed(self.nodes) if x.op == "load" and self.own in x.loops)
+        loads = {x.detail: x for x in of_panel}
         lengths = {
-            memory: int(stride(x.indices[0], self.block) or 0) * x.dtype.size_in_bytes
+            memory: int(stride(x.indices[0], self.block) or 0) * x.dtype.size_in_bytes // steps
             for memory, x in loads.items()
         }
-        blocks_ahead = -(-AHEAD // max(sum(lengths.values()), 1))
-        step, outside = frame.size(offset_of(self.steps)), dict(frame.values)
+        later = frame.size(offset_of(self.steps)) - (-AHEAD // max(sum(lengths.values()), 1))
+        outside = dict(frame.values)
         frame.values.update(dict.fromkeys([self.own, *self.steps], 0))
         for memory, length in lengths.items():
             start = frame.at().pointer(frame.places[memory], loads[memory].indices[0])
-            share = -(-length // steps)
-            start = code.offset(start, step * share + blocks_ahead * length, "i8")
-            for line in range(0, share, LINE):
-                code.prefetch(code.offset(start, line, "i8"), level=2)
+            for line in range(0, length, LINE):
+                code.prefetch(code.offset(start, later * length + line, "i8"), level=2)
         frame.values.update(outside)
 
     def _prefetch_rows(self, top: Word, epilogue: Sequence[Stage]) -> None:
