@@ -19,9 +19,9 @@ import numpy as np
 
 from opweave import dims
 from opweave.devices import DeviceRef
-from opweave.dialect.graph import Block
+from opweave.dialect.graph import Block, scope
 from opweave.dialect.scalar import Scalar
-from opweave.dialect.types import Shape
+from opweave.dialect.types import BufferType, Shape
 from opweave.dialect.value import Value
 from opweave.dtypes import DType, as_dtype
 from opweave.errors import ArgumentError, OpweaveError, ShapeError
@@ -84,6 +84,7 @@ _CONVERTERS: dict[Any, Converter] = {
     Shape: lambda shape, rank: Shape(shape),
     DType: lambda dtype, rank: as_dtype(dtype),
     DeviceRef: lambda device, rank: DeviceRef.from_device(device),
+    BufferType: _instance(BufferType, lambda kind: kind._placed(scope.device)),
     Any: lambda value, rank: value,
 }
 

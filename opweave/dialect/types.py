@@ -57,6 +57,7 @@ class _ShapedType:
         self.dtype: DType = as_dtype(dtype)
         self.shape = Shape(shape)
         self.device = CPU if device is None else DeviceRef.from_device(device)
+        self._is_placed = device is not None
         self._key = type(self), self.dtype, tuple(self.shape), self.device
         if self.rank > MAX_RANK:
             raise ShapeError(f"a tensor may have {MAX_RANK} axes, not {self.rank}")
@@ -85,6 +86,10 @@ class _ShapedType:
 
     def num_elements(self) -> int:
         return int(self.size)
+
+    def _placed(self, device: DeviceRef) -> Self:
+        """On `device`, unless it was made with one."""
+        return self if self._is_placed else type(self)(self.dtype, self.shape, device)
 
     def cast(self, dtype: DType) -> Self:
         return type(self)(dtype, self.shape, self.device)

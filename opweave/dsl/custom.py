@@ -80,6 +80,7 @@ def _emit(
     ]
     if not all(isinstance(type_, TensorType) for type_ in types):
         raise ArgumentError(f"out_types must be a list of TensorType, not {out_types!r}")
+    types = [type_._placed(place) for type_ in types]
     for type_ in (*(x.type for x in operands), *types):
         if type_.device != place:
             raise DeviceError(f"{name} runs on {place}, but a {type_} is on {type_.device}")

@@ -75,7 +75,7 @@ class Parameters:
             raise ArgumentError(
                 f'an input is a type such as "f32[batch, 768]", or None, not {entry!r}'
             )
-        return entry
+        return entry._placed(self.device)
 
     def check_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         try:

@@ -134,9 +134,12 @@ class Nest:
         shape = _domain(op)
         orders = [stage.outer for stage in reversed(self.stages)]
         orders += [] if self.has_contraction else [stage.loops for stage in self.stages]
+        # A tiled kernel skips some of its columns, and a GPU's sees the rest before their maximum.
+        summed = [stage.inner for stage in self.stages if stage.inner]
+        columns = set(summed[-1] if self.shared and summed else ()) | {self.band and self.band.loop}
         for order in dict.fromkeys(orders):
-            if self.band and self.band.loop in order:
-                continue  # Part of that loop is skipped.
+            if columns & set(order):
+                continue
             if extent_of(order) == dims.product(shape) != 0:
                 yield dims.unflatten(offset_of(order), shape)
                 if op.definition is ops.permute:

@@ -94,7 +94,8 @@ def cond(
         _check_predicate(pred := _predicate(pred))
         if out_types is not None and not all(isinstance(t, TensorType) for t in _listed(out_types)):
             raise ArgumentError(f"out_types must be a list of TensorType, not {out_types!r}")
-    types = None if out_types is None else _listed(out_types)
+    device = graph.scope.device
+    types = None if out_types is None else [t._placed(device) for t in _listed(out_types)]
     then = graph.build([], lambda: as_types(then_fn(), types))
     otherwise = graph.build([], lambda: as_types(else_fn(), then.types))
     with named("cond"):

@@ -120,7 +120,7 @@ def constant_external(name: str, type: TensorType) -> Value:
     if not isinstance(name, str) or not isinstance(type, TensorType) or not type.is_static:
         raise ArgumentError(f"expected a name and a static TensorType, got {name!r} and {type!r}")
     graph.current_block()
-    return scope.recorder.external(name, type)  # type: ignore[no-any-return]
+    return scope.recorder.external(name, type._placed(scope.device))  # type: ignore[no-any-return]
 
 
 def splat_value(x: Value) -> Any:

@@ -11,7 +11,6 @@ from opweave.lowering.cpu.backend import compile_plans
 from opweave.lowering.gpu import cuda, spirv
 from opweave.lowering.gpu.kernels import emit_kernel
 from opweave.lowering.gpu.placement import Placement
-from opweave.lowering.linalg.reader import is_kernel, read_kernel
 from opweave.lowering.planner import read_module
 from opweave.passes.registry import module_like, register_pass
 from opweave.runtime.gpu.target import TYPICAL, Target
@@ -25,13 +24,12 @@ def to_gpu(module: Any, target: str = "vulkan") -> Any:
     """Schedule each kernel as functions of the gpu dialect, for the device named by --target."""
     if target not in TYPICAL:
         raise ArgumentError(f"{target!r} is not a GPU target", f"Use one of {', '.join(TYPICAL)}.")
+    kernels, _, others = read_module(module)  # The runtime walks the plans, so they need no code.
     result = module_like(module)
-    for op in module.body.operations:
-        if is_kernel(op):
-            name = op.attributes["sym_name"].value
-            emit_kernel(result, name, read_kernel(op), TYPICAL[target], follows_checks=False)
-        else:
-            op.operation.clone(ip=ir.InsertionPoint(result.body))
+    for op in others:
+        op.operation.clone(ip=ir.InsertionPoint(result.body))
+    for name, kernel in kernels.items():
+        emit_kernel(result, name, kernel, TYPICAL[target], follows_checks=False)
     return result
 
 

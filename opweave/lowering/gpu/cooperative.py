@@ -1,11 +1,10 @@
 """Products of f16 tiles by Vulkan's cooperative matrices, with sums in f32."""
 
 import itertools
-from typing import cast
+from typing import Any, cast
 
 from opweave.dialect import mlir
-from opweave.dialect.mlir import ir
-from opweave.dialect.scalar import Scalar
+from opweave.dialect.scalar import Memory, Scalar
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.lowering.builder import Reg
@@ -33,16 +32,10 @@ class CooperativeMatrices(MultiplyAdds):
         super().__init__(frame, dtype, rows, lanes=8, depth=DEPTH)
         self.code = cast(VulkanCode, frame.code)
         self.code.needs.add(spirv.MATRICES)
-        self._height, self._width, self._step = height, width, step = frame.target.matrix
-        self._types = [
-            f'!gpu.mma_matrix<{a}x{b}x{element}, "{use}Op">'
-            for a, b, element, use in [
-                (height, step, "f16", "A"),
-                (step, width, "f16", "B"),
-                (height, width, "f32", "C"),
-            ]
-        ]
-        self._stored = f"!spirv.coopmatrix<{height}x{width}xf32, Subgroup, MatrixAcc>"
+        height, width, self._step = frame.target.matrix
+        self._left = f"!spirv.coopmatrix<{height}x{self._step}xf16, Subgroup, MatrixA>"
+        self._right = f"!spirv.coopmatrix<{self._step}x{width}xf16, Subgroup, MatrixB>"
+        self._sum = f"!spirv.coopmatrix<{height}x{width}xf32, Subgroup, MatrixAcc>"
         y, x, _ = frame.split(frame.thread, [2, 2, frame.target.subgroup])
         self._rows = [y * (SIDE // 2) + i for i in range(0, SIDE // 2, height)]
         self._columns = [x * (SIDE // 2) + i for i in range(0, SIDE // 2, width)]
@@ -54,47 +47,44 @@ class CooperativeMatrices(MultiplyAdds):
     def offset(self, panel: Panel, position: Size, depth: Size) -> Size:
         return panel.start + depth * (panel.length + PADDING) + position
 
-    def _cast(self, matrix: Reg, kind: str) -> Reg:
-        """Variables hold SPIR-V's type, which the `gpu` dialect's is converted to."""
-        return self.code.effect("builtin.unrealized_conversion_cast", [matrix], kind)
-
     def zeros(self, columns: int) -> Totals:
-        zero = self.code.constant(0, "f32")
-        matrix = self.code.effect("gpu.subgroup_mma_constant_matrix", [zero], self._types[2])
-        initial = self._cast(matrix, self._stored)
-        return [[self.code.variable(initial) for _ in self._columns] for _ in self._rows]
-
-    def _load(self, panel: Panel, side: int, position: Size, depth: int) -> Reg:
-        index = self.code.subscript(self.frame.index(self.offset(panel, position, depth), "i32"))
-        return self.code.effect(
-            "gpu.subgroup_mma_load_matrix",
-            [self.frame.places[panel.memory].start, index],
-            self._types[side],
-            leadDimension=mlir.attribute(f"{panel.length + PADDING} : index"),
-            **({} if side else {"transpose": ir.UnitAttr.get()}),
+        zero = self.code.effect(
+            "spirv.CompositeConstruct", [self.code.constant(0, "f32")], self._sum
         )
+        return [[self.code.variable(zero) for _ in self._columns] for _ in self._rows]
+
+    def _corner(self, memory: Memory, offset: Size) -> Reg:
+        return self.code.slot(self.frame.places[memory], self.frame.index(offset, "i32"))
+
+    def _load(self, panel: Panel, position: Size, depth: int, kind: str, order: str) -> Reg:
+        corner = self._corner(panel.memory, self.offset(panel, position, depth))
+        operands = [corner, self.code.constant(panel.length + PADDING, "i32")]
+        return self.code.effect("spirv.KHR.CooperativeMatrixLoad", operands, kind, **_layout(order))
 
     def multiply(self, a: Panel, b: Panel, totals: Totals) -> None:
         for depth in range(0, DEPTH, self._step):
-            lefts = [self._load(a, 0, row, depth) for row in self._rows]
-            rights = [self._load(b, 1, column, depth) for column in self._columns]
+            lefts = [self._load(a, y, depth, self._left, "Column") for y in self._rows]
+            rights = [self._load(b, x, depth, self._right, "Row") for x in self._columns]
             pairs = itertools.product(lefts, rights)
-            for (left, right), total in zip(pairs, itertools.chain(*totals), strict=True):
-                operands = [left, right, self._cast(total.get(), self._types[2])]
-                made = self.code.effect("gpu.subgroup_mma_compute", operands, self._types[2])
-                total.set(self._cast(made, self._stored))
+            for pair, total in zip(pairs, itertools.chain(*totals), strict=True):
+                operands = [*pair, total.get()]
+                total.set(
+                    self.code.effect("spirv.KHR.CooperativeMatrixMulAdd", operands, self._sum)
+                )
 
     def results(self, totals: Totals) -> list[list[Scalar]]:
         frame, code = self.frame, self.code
         tile = frame.shared("results", DType.float32, SIDE * SIDE)
         corners = itertools.product(self._rows, self._columns)
-        for (row, column), total in zip(corners, itertools.chain(*totals), strict=True):
-            index = code.subscript(frame.index(row * SIDE + column, "i32"))
-            operands = [self._cast(total.get(), self._types[2]), frame.places[tile].start, index]
-            stride = mlir.attribute(f"{SIDE} : index")
-            code.effect("gpu.subgroup_mma_store_matrix", operands, leadDimension=stride)
+        for (y, x), total in zip(corners, itertools.chain(*totals), strict=True):
+            operands = [self._corner(tile, y * SIDE + x), total.get(), code.constant(SIDE, "i32")]
+            code.effect("spirv.KHR.CooperativeMatrixStore", operands, **_layout("Row"))
         code.barrier()
         starts, run = self.own_columns(SIDE)
         columns = [first + i for first in starts for i in range(run)]
         found = (frame.read(tile, [row * SIDE + x for x in columns]) for row in self.own_rows())
         return [[frame.held(x, DType.float32) for x in row] for row in found]
+
+
+def _layout(order: str) -> dict[str, Any]:
+    return {"matrix_layout": mlir.attribute(f"#spirv.coop_matrix_layout_khr<{order}Major>")}

@@ -5,7 +5,6 @@ from typing import Any
 
 from opweave.dialect import scalar
 from opweave.dialect.scalar import Memory, Rewriter, Scalar
-from opweave.errors import IRError
 from opweave.lowering.expand import expand_math
 from opweave.lowering.gpu.attention import schedule_attention
 from opweave.lowering.gpu.contraction import Product, schedule_contraction
@@ -21,10 +20,18 @@ from opweave.runtime.gpu.target import Target
 from opweave.runtime.plan import GpuKernel
 
 
+def _plain(node: Scalar) -> Scalar:
+    """A dot product of bytes, which only IR that was fused for a CPU has, as arithmetic."""
+    if not node.op.startswith("ow.kernel_dot"):
+        return node
+    total, unsigned, signed = node.args
+    return sum(((unsigned >> i & 255) * (signed << 24 - i >> 24) for i in (0, 8, 16, 24)), total)
+
+
 def _without_temporaries(kernel: Kernel) -> Kernel:
     """Leaves reductions, stores and checks. A reduction's result is loaded with no index."""
     values: dict[Memory, Scalar] = {}
-    inline = Rewriter(change=lambda x: values.get(x.detail, x) if x.op == "load" else x)
+    inline = Rewriter(change=lambda x: values.get(x.detail, x) if x.op == "load" else _plain(x))
     stages = []
     for stage in kernel.stages:
         stage = stage.rewritten(inline)
@@ -43,8 +50,6 @@ def emit_kernel(
     module: Any, name: str, kernel: Kernel, target: Target, follows_checks: bool
 ) -> GpuKernel:
     """Adds a `gpu.module` to `module` for each of the kernel's phases."""
-    if kernel.panel:
-        raise IRError(f"{name} reads weights that were packed for a CPU")
     kernel = expand_math(normalize(kernel))
     phases = Phases(module, name, kernel, target, follows_checks)
     kernel = _without_temporaries(kernel)

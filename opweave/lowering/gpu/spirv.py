@@ -48,7 +48,8 @@ def describe(unit: Any, function: Any, threads: int, needs: Set[str], target: Ta
     capabilities = [*_ALWAYS, *(x for need in sorted(needs) for x in _CAPABILITIES[need])]
     capabilities += dict.fromkeys(mode for mode, _ in modes)
     extensions = [_EXTENSIONS[need] for need in sorted(needs & _EXTENSIONS.keys())]
-    triple = f"#spirv.vce<v1.5, [{', '.join(capabilities)}], [{', '.join(extensions)}]>"
+    # MLIR wants 1.6 for cooperative matrices. They need no more than Vulkan 1.2's 1.5.
+    triple = f"#spirv.vce<v1.6, [{', '.join(capabilities)}], [{', '.join(extensions)}]>"
     limits = f"#spirv.resource_limits<subgroup_size = {target.subgroup}>"
     environment = mlir.attribute(f"#spirv.target_env<{triple}, api=Vulkan, {limits}>")
     unit.attributes["spirv.target_env"] = environment
@@ -77,7 +78,7 @@ def to_spirv(module: Any) -> None:
         environment = str(unit.attributes["spirv.target_env"])
         triple = environment[environment.index("#spirv.vce") : environment.index("]>") + 2]
         model = "Vulkan" if "VulkanMemoryModel" in triple else "GLSL450"
-        shader.attributes["vce_triple"] = mlir.attribute(triple)
+        shader.attributes["vce_triple"] = mlir.attribute(triple.replace("v1.6", "v1.5"))
         shader.attributes["memory_model"] = mlir.attribute(f"#spirv.memory_model<{model}>")
         shader.attributes["addressing_model"] = mlir.attribute(
             "#spirv.addressing_model<PhysicalStorageBuffer64>"
@@ -93,7 +94,8 @@ def to_spirv(module: Any) -> None:
             ir.Operation.create("spirv.ExecutionMode", attributes=attributes, ip=where)
         del unit.attributes[_MODES]
         body = unit.regions[0].blocks[0]
-        body.operations[0].erase()
+        for op in reversed(list(body.operations)):
+            op.erase()
         body.append(shader)
 
 

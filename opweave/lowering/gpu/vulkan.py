@@ -12,7 +12,7 @@ from opweave.lowering.gpu import spirv
 from opweave.lowering.gpu.code import Code, Place, bits_of, resize
 from opweave.runtime.gpu.target import Target
 
-_PUSH_CONSTANTS, _WORKGROUP = 7, 3  # MLIR's numbers for these storage classes.
+_PUSH_CONSTANTS = 7  # MLIR's number for this storage class.
 _ATOMICS = {
     "arith.addi": "spirv.AtomicIAdd",
     "arith.maxsi": "spirv.AtomicSMax",
@@ -42,9 +42,8 @@ class VulkanCode(Code):
         super().__init__(module, name, threads, target, [f"memref<3xi64, {_PUSH_CONSTANTS}>"])
         self.needs: set[str] = set()
         self._elements: set[str] = set()
-        self.parameters = [
-            self.effect("memref.load", [self.args[0], self.subscript(i)], "i64") for i in range(3)
-        ]
+        numbers = (self.constant(i, "i32").to("index", "arith.index_cast") for i in range(3))
+        self.parameters = [self.effect("memref.load", [self.args[0], i], "i64") for i in numbers]
 
     def _create(self, scope: Any, name: str, operands: Sequence[Reg], *rest: Any) -> Any:
         self._elements.add(rest[0])
@@ -82,30 +81,35 @@ class VulkanCode(Code):
         self.needs.add(spirv.SHUFFLES)
         return super().exchange(value, distance)
 
-    def subscript(self, index: Word) -> Reg:
-        return self.word(index, "i32").to("index", "arith.index_cast")
-
     def _shared(self, element: str, count: int, start: int) -> Reg:
-        kind = f"memref<{count}x{_stored(element)}, {_WORKGROUP}>"
-        self.shared_bytes = start + count * bytes_of(_stored(element))
-        attributes = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([0, 0])}
-        return self._create(self.scopes[0], "memref.alloc", [], kind, 0, attributes)  # type: ignore[no-any-return]
+        name, stored = f"shared_{start}", _stored(element)
+        kind = f"!spirv.ptr<!spirv.array<{count} x {stored}>, Workgroup>"
+        attributes = {"sym_name": ir.StringAttr.get(name), "type": mlir.attribute(kind)}
+        where = ir.InsertionPoint(self.function)
+        ir.Operation.create("spirv.GlobalVariable", attributes=attributes, ip=where)
+        self.shared_bytes = start + count * bytes_of(stored)
+        return self.pure(
+            "spirv.mlir.addressof", kind, 0, [], variable=ir.FlatSymbolRefAttr.get(name)
+        )
+
+    def slot(self, place: Place, index: Word) -> Reg:
+        """A pointer to an element in shared memory."""
+        kind = f"!spirv.ptr<{_stored(place.element)}, Workgroup>"
+        return self.effect("spirv.AccessChain", [place.start, self.word(index, "i32")], kind)
 
     def load(self, place: Place, index: Word, fixed: int = 0, count: int = 1) -> list[Reg]:
         if not place.is_shared:
             return super().load(place, index, fixed, count)
-        slots = [self.subscript(index + fixed + i) for i in range(count)]
-        found = [
-            self.effect("memref.load", [place.start, x], _stored(place.element)) for x in slots
-        ]
+        slots = [self.slot(place, index + (fixed + i)) for i in range(count)]
+        found = [self.effect("spirv.Load", [slot], _stored(place.element)) for slot in slots]
         return [x.to(place.element, "arith.trunci") for x in found]
 
     def store(self, place: Place, index: Word, fixed: int, values: Sequence[Reg]) -> None:
         if not place.is_shared:
             return super().store(place, index, fixed, values)
-        for slot, value in zip(itertools.count(fixed), values):
+        for i, value in enumerate(values):
             stored = value.to(_stored(place.element), "arith.extui")
-            self.effect("memref.store", [stored, place.start, self.subscript(index + slot)])
+            self.effect("spirv.Store", [self.slot(place, index + (fixed + i)), stored])
 
     def _pointer(self, address: Reg, word: str, lanes: int = 0) -> Reg:
         self.needs |= {_STORAGE[word]} if word in _STORAGE else set()
@@ -208,7 +212,7 @@ class VulkanCode(Code):
 
 
 def _stored(element: str) -> str:
-    """Narrow integers in shared memory would be packed, and written by atomics."""
+    """Not every driver can keep narrow integers in shared memory."""
     return "i32" if element in ("i8", "i16") else element
 
 
