@@ -11,7 +11,9 @@ VALUES = [None, True, 0, 1, -1, 3, 64, 2**31, 2**64, 1.5, "", "f32", "cpu", "é"
 # A token is most often replaced by another of its kind, which gets past the parser.
 _KINDS = {
     r"(?:(?<![\w%.#^])|(?<=[\d?]x))-?\d+": NUMBERS,
-    r"(?:\b|(?<=x))(?:bf|f|ui|i)\d+\b": DTYPES,
+    r"(?:(?<=tensor<)|(?<=x)|^)(?:bf|f|ui|i)\d+\b": DTYPES,
+    r"(?<=[=:,\[] )-?\d+\b(?!x)|true|false": NUMBERS,
+    r"\b(?:bf|f|ui|i)\d+\b": DTYPES,
     r"%\w+(?:#\d+)?": [],
     r'"ow\.\w+"': [],
     r"tensor<[^<>]*>": [],
@@ -26,7 +28,7 @@ def _swap_token(rng, text):
     if not (found := list(re.finditer(pattern, text))):
         return text
     old, new = rng.choice(found), rng.choice(extra or [token[0] for token in found])
-    if rng.random() < 0.4:  # Everywhere, so that the types may still agree.
+    if rng.random() < 0.5:  # Everywhere, so that the types may still agree.
         return re.sub(pattern, lambda token: new if token[0] == old[0] else token[0], text)
     return text[: old.start()] + new + text[old.end() :]
 
@@ -46,9 +48,10 @@ def _splice(rng, text):
 
 
 def mutated_text(rng, text):
-    for _ in range(rng.choice([1, 1, 1, 2, 3])):
-        text = rng.choices([_swap_token, _move_line, _splice], [8, 1, 1])[0](rng, text)
-    return text
+    changed = text
+    while changed == text or rng.random() < 0.2:
+        changed = rng.choices([_swap_token, _move_line, _splice], [14, 1, 1])[0](rng, changed)
+    return changed
 
 
 def _places(value):

@@ -17,7 +17,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl, runtime
-from opweave.dsl import DType, TensorType, ops
+from opweave.dsl import DType, TensorType, compiling, ops
 from opweave.errors import IRError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -80,9 +80,10 @@ def test_eight_threads_trace_compile_and_call_at_once():
     assert gc.isenabled()
 
 
-def test_a_fork_while_other_threads_call_trace_and_compile():
+def test_a_fork_while_other_threads_call_trace_and_compile(monkeypatch):
     x, product, done = np.ones((300, 64), np.float32), dsl.graph(lambda x: x @ W), threading.Event()
     parent, tracing, before = os.getpid(), threading.Event(), product(x)
+    lowering, lowered = threading.Event(), compiling.lowered
 
     @dsl.graph
     def stuck(x):
@@ -96,22 +97,28 @@ def test_a_fork_while_other_threads_call_trace_and_compile():
             assert_array_equal(product(x), before)
 
     def compile_():
-        for n in range(2, 6):
-            assert dsl.graph(lambda x, n=n: x * n)(1).item() == n
+        assert dsl.graph(lambda x: x * 77)(1).item() == 77
+
+    def lowered_slowly(*args):
+        lowering.set()
+        time.sleep(0.1)
+        return lowered(*args)
 
     def child():
         assert_array_equal(stuck(product(x)), x @ W + 2)
         assert_array_equal(before, x @ W)
 
+    monkeypatch.setattr(compiling, "lowered", lowered_slowly)
     with ThreadPoolExecutor(3) as pool:
-        others = [pool.submit(call), pool.submit(compile_), pool.submit(stuck, x)]
+        others = [pool.submit(stuck, x), pool.submit(call), pool.submit(compile_)]
         try:
-            tracing.wait(60)
+            assert tracing.wait(60) and lowering.wait(60)
             in_child(child)
             in_child(lambda: in_child(child))
         finally:
             done.set()
-    assert_array_equal([other.result() for other in others][-1], x + 2)
+    assert_array_equal(others[0].result(), x + 2)
+    assert [other.result() for other in others[1:]] == [None, None]
 
 
 dsl.register_callback("hard_use.negate")(np.negative)
@@ -246,7 +253,7 @@ def test_a_read_only_cache_folder_is_read_and_only_costs_time(tmp_path, monkeypa
         if os.geteuid() == 0:  # Modes do not bind root.
             os.seteuid(65534)
         assert dsl.graph(lambda x: x + 6)(1).item() == 7
-        monkeypatch.setattr("opweave.dsl.compiling.lowered", None)
+        monkeypatch.setattr(compiling, "lowered", None)
         assert dsl.graph(old)(1).item() == 6
 
     monkeypatch.setenv("OPWEAVE_CACHE_DIR", str(tmp_path))

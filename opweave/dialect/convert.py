@@ -17,7 +17,7 @@ from opweave.dialect.types import BufferType, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Dim
 from opweave.dtypes import DType
-from opweave.errors import ArgumentError, DTypeError, IRError, ShapeError, Source
+from opweave.errors import ArgumentError, DTypeError, IRError, OpweaveError, ShapeError, Source
 
 MOST_CONSTANT_ELEMENTS = 2**26
 
@@ -70,6 +70,15 @@ def decode(attribute: Any) -> Any:
     if isinstance(attribute, plain):
         return attribute.value
     raise ArgumentError(f"no ow op takes an attribute like {attribute}")
+
+
+def _decoded(attributes: Any, name: str) -> Any:
+    try:
+        return decode(attributes[name])
+    except OpweaveError:
+        raise
+    except TypeError:  # The bindings have no class for some attributes, such as `array<ui8: 1>`.
+        raise ArgumentError(f"{name} is an attribute of a kind that no ow op takes") from None
 
 
 def _decode_elements(attribute: Any) -> Any:
@@ -192,7 +201,7 @@ def read_attributes(
     definition: Definition[Any], op: Any, operands: Sequence[Value]
 ) -> dict[str, Any]:
     found = op.attributes
-    given = {p.name: decode(found[p.name]) for p in definition.attributes if p.name in found}
+    given = {p.name: _decoded(found, p.name) for p in definition.attributes if p.name in found}
     return definition.convert(given, operands)
 
 
@@ -208,10 +217,10 @@ def read_function(op: Any) -> Function:
     weights: dict[Value, WeightSource] = {}
     for argument, found in zip(body.args, described, strict=False):
         if "ow.weight" in found:
-            weights[argument] = WeightSource((str(decode(found["ow.weight"])),))
+            weights[argument] = WeightSource((str(_decoded(found, "ow.weight")),))
         elif "ow.prepared_by" in found and "ow.weights" in found:
             weights[argument] = WeightSource(
-                decode(found["ow.weights"]), decode(found["ow.prepared_by"])
+                _decoded(found, "ow.weights"), _decoded(found, "ow.prepared_by")
             )
     body.args = [argument for argument in body.args if argument not in weights] + list(weights)
     return Function(op.attributes["sym_name"].value, body, list(weights.values()))

@@ -1,5 +1,6 @@
 """The only module that imports the MLIR bindings, and the home of their workarounds."""
 
+import ctypes
 import functools
 import re
 import struct
@@ -124,6 +125,31 @@ def _float_bits(literal: str, kind: str) -> int:
     return bits(literal[0] + "inf") | ("snan" not in literal) << mantissa - 1 | payload
 
 
+def _c_function(name: str, result: Any, *parameters: Any) -> Any:
+    """One of MLIR's, LLVM's or Python's. Looking a name up searches what a library links to."""
+    library = (
+        ctypes.pythonapi if name.startswith("Py") else ctypes.PyDLL(_mlirDialectsLLVM.__file__)
+    )
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, library))
+
+
+_ADDRESS = ctypes.c_void_p
+_capsule_name = _c_function("PyCapsule_GetName", _ADDRESS, ctypes.py_object)
+_capsule_pointer = _c_function("PyCapsule_GetPointer", _ADDRESS, ctypes.py_object, _ADDRESS)
+_translate = _c_function("mlirTranslateModuleToLLVMIRToString", _ADDRESS, _ADDRESS)
+_dispose_text = _c_function("LLVMDisposeMessage", None, _ADDRESS)
+
+
+def _translated(op: Any) -> str:
+    """As the bindings' `translate_module_to_llvmir`, which never frees the text."""
+    capsule = op._CAPIPtr
+    text = _translate(_capsule_pointer(capsule, _capsule_name(capsule)))
+    try:
+        return ctypes.string_at(text).decode()
+    finally:
+        _dispose_text(text)
+
+
 def to_llvm_ir(module: Any) -> str:
     """LLVM IR text that llvmlite reads. Its LLVM is older, and spells float literals otherwise.
 
@@ -139,5 +165,5 @@ def to_llvm_ir(module: Any) -> str:
         width = 8 * struct.calcsize(_FLOAT_FORMATS[kind][0])
         return f"bitcast (i{width} {_float_bits(token['literal'], kind)} to {kind})"
 
-    lines = _mlirDialectsLLVM.translate_module_to_llvmir(module.operation).split("\n")
+    lines = _translated(module.operation).split("\n")
     return "\n".join(_FLOAT_TOKEN.sub(respell, x) if _FLOAT_HINT.search(x) else x for x in lines)

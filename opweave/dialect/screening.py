@@ -13,21 +13,26 @@ MOST_DEPTH = 256
 MOST_RESULTS = 2**20
 MOST_ALIAS_CHARACTERS = 2**24  # That other aliases add to one.
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _TOKEN = re.compile(
-    rf"""(?P<ignored>{_STRING}|//[^\n\r]*|->|>=)
-    |(?P<open>[(\[{{<])|(?P<close>[)\]}}>])|(?P<newline>\n)
+    r"""(?P<string>"(?:[^"\\\n]|\\.)*+")|(?P<ignored>//[^\n\r]*|->|>=)
+    |(?P<open>[(\[{<])|(?P<close>[)\]}>])|(?P<newline>\n)
     |(?P<alias>[\#!][A-Za-z_$][\w$.-]*+)(?P<defined>\s*+=\s*+)?
     |\#(?P<result>[0-9]++)|(?P<signs>-(?:(?:\s|//[^\n\r]*+)*+-(?!>))++)""",
     re.VERBOSE,
 )
 _CUSTOM_FORM = re.compile(r'^[ \t]*+(?:%[^="\n]*+=[ \t]*+)?(ow\.\w++)(?![.]|\s*=)', re.MULTILINE)
+_HOLDS_BYTES = re.compile(r"\b(llvm\.mlir|gpu)\.")  # Other strings are names, which Python reads.
 _ESCAPE = re.compile(rb"\\([0-9A-Fa-f]{2})|\\.")
 
 
 def _refuse(text: str, file: str, offset: int, message: str) -> NoReturn:
     line, column = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
     raise IRError(f"{file}:{line}:{column}: error: {message}")
+
+
+def _is_text(string: str) -> bool:
+    data = _ESCAPE.sub(lambda escape: bytes([int(escape[1] or b"20", 16)]), string.encode())
+    return data.decode(errors="replace").encode() == data
 
 
 def screen(text: str, file: str) -> None:
@@ -45,6 +50,10 @@ def screen(text: str, file: str) -> None:
             depth += 1
         elif kind == "close":
             depth = max(depth - 1, 0)
+        elif kind == "string" and "\\" in token[0] and not _is_text(token[0]):
+            line = text[text.rfind("\n", 0, token.start()) + 1 : token.start()]
+            if not _HOLDS_BYTES.search(line):
+                _refuse(text, file, token.start(), "this string is not UTF-8")
         elif kind == "signs":
             within = token[0].count("-")
         elif kind == "result" and (len(token[kind]) > 9 or int(token[kind]) >= MOST_RESULTS):
@@ -61,14 +70,3 @@ def screen(text: str, file: str) -> None:
         if defining and added > MOST_ALIAS_CHARACTERS:
             message = f"an alias may expand by {MOST_ALIAS_CHARACTERS:,} characters at most"
             _refuse(text, file, defining.start(), message)
-
-
-def check_strings(text: str, file: str) -> None:
-    """MLIR's strings are bytes, but those of traced IR are names and must be text."""
-    for string in re.finditer(rf"{_STRING}|//[^\n\r]*", text):
-        if string[0][0] == '"' and "\\" in string[0]:
-            data = _ESCAPE.sub(lambda x: bytes([int(x[1] or b"20", 16)]), string[0].encode())
-            try:
-                data.decode()
-            except UnicodeDecodeError:
-                _refuse(text, file, string.start(), "this string is not UTF-8")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweave.devices import DeviceRef
-from opweave.dialect import convert, mlir, ops, registration, screening
+from opweave.dialect import convert, mlir, ops, registration
 from opweave.dialect.graph import Function
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
@@ -101,9 +101,7 @@ def _functions(module: Any) -> list[Function]:
 @locks.compiling()
 def read_traced(text: str, file: str = "<string>") -> Function:
     """A module's `@main`, or else its first function."""
-    module = registration.parse(text, file)
-    screening.check_strings(text, file)
-    functions = _functions(module)
+    functions = _functions(registration.parse(text, file))
     if not functions or any(weight.prepared_by for weight in functions[0].weights):
         raise IRError(f"{file} is not a module with a function at the traced stage")
     function = next((found for found in functions if found.name == "main"), functions[0])

@@ -1,5 +1,6 @@
 """Locks that a forked child never finds held by one of the threads that it lacks."""
 
+import concurrent.futures.thread
 import os
 import threading
 import weakref
@@ -35,7 +36,9 @@ def _forget() -> None:
 
 
 os.register_at_fork(after_in_child=_forget)
-# Any thread that collects a library takes llvmlite's lock. A fork takes these from last to first.
+# A fork takes locks from the last that was registered to the first. A compile needs the lock of
+# thread pools, so that is registered already, and llvmlite's, which a collection can take too.
+_REGISTERED_FIRST = concurrent.futures.thread
 for _lock in (llvm.ffi.lib._lock._lock, _compiler):
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release

@@ -22,6 +22,10 @@ for _name in ("TargetMachineEmitToMemory", "RunNewModulePassManager", "ParseAsse
     getattr(llvm.ffi.lib, f"LLVMPY_{_name}")._lock = contextlib.nullcontext()
 
 
+class _Passes(llvm.ModulePassManager):  # type: ignore[misc]
+    _dispose = llvm.NewPassManager._dispose  # llvmlite's order of bases hides this, and so leaks.
+
+
 @dataclass(frozen=True)
 class Machine:
     triple: str
@@ -70,7 +74,7 @@ class Machine:
             builder = llvm.create_pass_builder(
                 target, llvm.create_pipeline_tuning_options(speed_level=0)
             )
-            passes = llvm.create_new_module_pass_manager()
+            passes = _Passes()
             passes.add_sroa_pass()
             passes.add_simplify_cfg_pass()
             passes.add_loop_rotate_pass()
@@ -91,11 +95,13 @@ def _target_machine(machine: Machine, effort: int, thread: int) -> Any:
     return target.create_target_machine(cpu, features, effort, reloc="pic", codemodel="small")
 
 
+_LIBRARIES_PER_JIT = 32  # Making a JIT takes a millisecond.
 _serials = itertools.count()
 
 
-@functools.cache
-def _jit() -> Any:
+@functools.lru_cache(maxsize=1)
+def _jit(generation: int) -> Any:
+    """A JIT keeps 10 KiB of each library that it has unloaded, and goes with its last library."""
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
@@ -105,7 +111,8 @@ class Library:
     def __init__(
         self, images: Sequence[bytes], exports: Sequence[str], uses: Library | None = None
     ) -> None:
-        self.name, self._uses = f"opweave{next(_serials)}", uses
+        serial = next(_serials)
+        self.name, self._uses = f"opweave{serial}", uses
         builder = llvm.JITLibraryBuilder().add_current_process()
         for name, address in uses.addresses.items() if uses else ():
             builder.import_symbol(name, address)
@@ -113,5 +120,5 @@ class Library:
             builder.add_object_img(image)
         for name in exports:
             builder.export_symbol(name)
-        self._tracker = builder.link(_jit(), self.name)
+        self._tracker = builder.link(_jit(serial // _LIBRARIES_PER_JIT), self.name)
         self.addresses: dict[str, int] = {name: self._tracker[name] for name in exports}

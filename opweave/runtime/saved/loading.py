@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opweave.devices import DeviceRef
-from opweave.errors import DeviceError, LoadError
+from opweave.errors import CollectiveError, DeviceError, LoadError
 from opweave.runtime import cache, locks, nests, serialization
 from opweave.runtime.atomic import PathLike
 from opweave.runtime.convention import Convention
@@ -44,8 +44,8 @@ def load(path: PathLike, device: str | DeviceRef | None = None) -> Executable:
     if DeviceRef.from_device(place).is_gpu() != on_gpu:
         raise DeviceError(f"the graph in {path} is for {saved_for}, so it cannot run on {place}")
     gpu = open_gpu(place) if on_gpu else None
-    misfit = native.misfit(gpu) if native else f"another build of opweave ({release}) wrote it"
     with _reading(path):
+        misfit = native.misfit(gpu) if native else f"another build of opweave ({release}) wrote it"
         if native and not misfit:
             name = gpu.name if gpu else saved_for
             return _linked(Contents(convention, name, portable, native), gpu)
@@ -59,13 +59,13 @@ def _reading(path: PathLike) -> Iterator[None]:
     """A checksum vouches for a file's bytes, but not for the program that wrote them."""
     try:
         yield
-    except LoadError:
+    except (LoadError, CollectiveError):
         raise
     except (
         ArithmeticError,
         AttributeError,
         LookupError,
-        RecursionError,
+        RuntimeError,  # From the linker, or from too deep a nesting.
         TypeError,
         ValueError,
     ) as error:
