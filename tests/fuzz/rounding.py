@@ -64,6 +64,11 @@ class Noise:
             x = x * np.where(tiny, self.rng.choice([-0.0, 0.0, 1, 2], x.shape), 1)
         return np.asarray(x)
 
+    def cancelled(self, exact, noisy):
+        """What is no larger than its error may come out as exactly 0."""
+        lost = np.abs(noisy - exact) > np.abs(exact) / 2
+        return np.where(lost & (self.rng.random(lost.shape) < 0.3), noisy * 0, noisy)
+
 
 def computed(function, integers=None, operands=1, errs="inputs", finite=False):
     """A reference op from a PyTorch function for floats, and a NumPy one for other dtypes.
@@ -80,19 +85,24 @@ def computed(function, integers=None, operands=1, errs="inputs", finite=False):
             require(integers)
             return np.asarray(integers(*args, **kwargs)).astype(dtype)
 
-        def to_torch(x):
-            if not is_float(x):
-                return torch.from_numpy(np.array(x)) if hasattr(x, "dtype") else x
-            x = np.array(x, np.float64, order="C")
-            require(not (finite and reference.strict) or np.isfinite(x).all())
-            disturbed = noise and errs not in ("exact", "result")
-            return torch.from_numpy(noise(x, dtype, "inputs") if disturbed else x)
+        def evaluate(disturbed):
+            def to_torch(x):
+                if not is_float(x):
+                    return torch.from_numpy(np.array(x)) if hasattr(x, "dtype") else x
+                x = np.array(x, np.float64, order="C")
+                require(not (finite and reference.strict) or np.isfinite(x).all())
+                return torch.from_numpy(noise(x, dtype, "inputs") if disturbed else x)
 
-        result = function(*map(to_torch, args), **{k: to_torch(x) for k, x in kwargs.items()})
-        result = result.numpy()
+            named = {name: to_torch(x) for name, x in kwargs.items()}
+            return function(*map(to_torch, args), **named).numpy()
+
+        result = evaluate(disturbed=False)
         largest = np.abs(result).max(initial=0, where=np.isfinite(result))
         require(largest <= LARGEST or not reference.strict)
         reference.largest = max(reference.largest, largest)
-        return rounded(noise(result, dtype, errs) if noise else result, dtype)
+        if noise:
+            moved = result if errs in ("exact", "result") else evaluate(disturbed=True)
+            result = noise.cancelled(result, noise(moved, dtype, errs))
+        return rounded(result, dtype)
 
     return op
