@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from fuzz import comparisons
+from fuzz.program import Input, Program
 from numpy.testing import assert_array_equal
 
 from opweave import dsl
@@ -27,3 +29,9 @@ def test_a_last_lane_that_is_narrowed_spares_its_neighbour(dtype, width):
     buffer = dsl.Buffer(np.full((2, width + 3), 7, dtype.to_numpy()))
     store(buffer, np.full((2, width), 3))
     assert_array_equal(np.asarray(buffer).astype(int), [[9] * width + [7] * 3] * 2)
+
+
+def test_avx2_code_reads_no_register_of_padding_past_a_tail(monkeypatch):
+    monkeypatch.setenv("OPWEAVE_CHECK_MEMORY", "1")
+    pooled = "ops.max_pool2d(x, (3, 2), (3, 2), (1, 1), (1, 1), True)"
+    comparisons.narrow_vectors(Program({"x": Input("f32", (1, 5, 9, 17))}, [{}], [], [pooled]))

@@ -51,7 +51,6 @@ def program_of(dtype, *lines):
         ("i8", "y = ops.mul(x, x)", lambda y: y.astype(np.int16)),
     ],
 )
-@np.errstate(all="ignore")
 def test_the_tolerance_admits_rounding_and_little_else(dtype, line, spoil):
     program = program_of(dtype, line)
     expected = Expectation(program, 0)

@@ -25,6 +25,7 @@ class Expectation:
         self.spreads = [np.zeros(x.shape) for x in self.values]
         self.runs = 0
 
+    @np.errstate(all="ignore")
     def run(self, reference, arguments=None):
         args = [x.copy() for x in arguments or self.arguments]
         return [np.asarray(x) for x in (*self.function(reference)(*args), *args)]
@@ -49,6 +50,7 @@ class Expectation:
                 values = f"{x[wrong][:3]}, not {y[wrong][:3]} ± {MARGIN * spread[wrong][:3]}"
                 yield f"value {i} differs in {where}: {values}"
 
+    @np.errstate(all="ignore")
     def check(self, found, what):
         """`found` may stop short of the arguments."""
         found = [np.asarray(x) for x in found]

@@ -40,7 +40,7 @@ class Code(Builder):
         """The same mask, but LLVM cannot tell that it is a constant."""
         nothing = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=r,0")}
         zero = self.pure("llvm.inline_asm", "i32", 0, [self.constant(0, "i32")], **nothing)
-        return mask & (self.lane_numbers("i32", mask.lanes) >= zero)
+        return mask ^ (self.lane_numbers("i32", mask.lanes) < zero)
 
     def any_lane(self, mask: Reg) -> Reg:
         if not mask.lanes:

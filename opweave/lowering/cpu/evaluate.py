@@ -177,6 +177,9 @@ class Evaluator:
             return code.load(pointer, place.element, constant=place.is_input)
         mask = self._masked(guard) if guard else None if place.padded else self.lanes.mask
         mask = mask and code.spread(mask, self.lanes.width)
+        if mask and guard and self.machine and self.machine.lanes == 8:
+            # For AVX2, LLVM 22 may load a whole register once it finds all its lanes masked off.
+            mask = code.opaque(mask)
         return code.load(pointer, place.element, self.lanes.width, mask, constant=place.is_input)
 
     def _masked(self, guard: Reg) -> Reg:
