@@ -211,6 +211,23 @@ def test_training_matches_eager_and_evaluation_sees_its_results():
     assert_close(models[1].state_dict(), models[0].state_dict(), rtol=1e-4, atol=1e-5)
 
 
+def test_an_optimiser_step_compiles():
+    results = []
+    for compiles in (False, True):
+        torch.manual_seed(0)
+        layer = nn.Linear(3, 2)
+        optimizer = torch.optim.AdamW(layer.parameters(), 0.1, foreach=True)
+        settings = {"backend": "opweave", "options": {"fallback": False}, "disable": not compiles}
+        step = torch.compile(optimizer.step, **settings)
+        with reporting() as report:
+            for _ in range(3):
+                layer(torch.randn(4, 3)).square().sum().backward()
+                step()
+        assert bool(report.regions) == compiles
+        results.append(layer.state_dict())
+    assert_close(*results)
+
+
 def test_dropout_follows_the_seed_and_its_gradient_uses_the_same_mask():
     compiled, x = (
         strict(lambda x: functional.dropout(x, 0.25)),
@@ -223,6 +240,16 @@ def test_dropout_follows_the_seed_and_its_gradient_uses_the_same_mask():
     assert_close((compiled(x), x.grad), (first, first.detach()))
     assert not torch.equal(first, second)
     assert abs((first == 0).float().mean() - 0.25) < 0.03
+
+
+def test_a_checkpoint_keeps_its_dropout_mask():
+    def block(x):
+        return functional.dropout(x, 0.5) * x
+
+    x = torch.ones(300, requires_grad=True)
+    y = strict(lambda x: torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False))(x)
+    y.sum().backward()
+    assert_close(x.grad, 2 * y.detach())
 
 
 def with_inverse(x):

@@ -11,6 +11,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree
 
+from opweave.cli.support import read_list
 from opweave.frontends.pytorch import reporting
 
 LONG = os.environ.get("OPWEAVE_LONG_TESTS") == "1"
@@ -51,7 +52,7 @@ def samples_of(info, dtype, requires_grad=False):
 
 
 def run_both(info, samples):
-    """One graph for all samples. It may fall back only for what the table does not hold."""
+    """One graph for all samples."""
 
     def apply(samples):
         return [info.op(*args, **kwargs) for args, kwargs in samples]
@@ -62,10 +63,26 @@ def run_both(info, samples):
     return found, apply(samples), report
 
 
-def check_fallbacks(report):
-    excused = ("it has no lowering", "it has no lowering for torch.complex")
+def plain(name):
+    """One spelling for a layer, its function and its OpInfo."""
+    name = name.rpartition(".")[2].replace("_", "").lower()
+    return {"batchnorm2d": "batchnorm", "clip": "clamp", "slice": "getitem"}.get(name, name)
+
+
+# PyTorch has no GEGLU or cbrt, nor the rows that are descriptions.
+LISTED = {plain(row) for row in read_list("pytorch") if " " not in row} - {"geglu", "cbrt"}
+LISTED -= {"rand"}  # It has no OpInfo.
+
+
+def check_fallbacks(info, report):
+    """A listed op has none. Another may, but not because its lowering went wrong."""
     for fallback in report.fallbacks:
-        assert fallback.reason == excused[0] or fallback.reason.startswith(excused[1]), fallback
+        assert plain(info.name) not in LISTED or info.name.startswith("linalg"), fallback
+        assert fallback.reason.startswith("it has no lowering"), fallback
+
+
+def test_every_listed_op_is_swept():
+    assert LISTED <= {plain(info.name) for info in op_db}
 
 
 def tolerance(dtype):
@@ -89,13 +106,14 @@ def tensors_in(tree):
 )
 def test_results_match_eager(info, dtype):
     found, expected, report = run_both(info, samples_of(info, dtype))
+    assert report.graphs or plain(info.name) not in LISTED, "Dynamo compiled nothing"
     if is_random(info):
         found, expected = ([(x.shape, x.dtype) for x in tensors_in(t)] for t in (found, expected))
         assert found == expected
     else:
         found, expected = (_pytree.tree_leaves(tree) for tree in (found, expected))
         torch.testing.assert_close(found, expected, equal_nan=True, **tolerance(dtype))
-    check_fallbacks(report)
+    check_fallbacks(info, report)
 
 
 def is_differentiable(info):
@@ -118,4 +136,4 @@ def test_gradients_match_eager(info, dtype):
     with reporting() as report:
         found, expected = map(gradients, run_both(info, samples)[:2])
     torch.testing.assert_close(found, expected, equal_nan=True, **tolerance(dtype))
-    check_fallbacks(report)
+    check_fallbacks(info, report)

@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="opweave")`: from Dynamo's graph, through AOTAutograd."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -9,10 +10,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import CheckpointPolicy
 
 from opweave.dsl import DeviceRef
 from opweave.errors import ArgumentError
 from opweave.frontends.pytorch.decompositions import decompositions
+from opweave.frontends.pytorch.flow import is_random
 from opweave.frontends.pytorch.program import Options, Program
 
 aten = torch.ops.aten
@@ -48,10 +51,15 @@ def _module_state(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _split_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Attention's derivative works its own statistics out, so the forward graph need not."""
+    # Attention's derivative works its own statistics out, so the forward graph need not.
     backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     for node in joint.graph.find_nodes(op="call_function", target=backward):
         node.update_arg(5, None)
+    # A checkpoint could draw the same random numbers again only through PyTorch's own generator.
+    for node in filter(is_random, joint.graph.nodes):
+        for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
+            if "recompute" in kept.meta:
+                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return default_partition(joint, *args, **kwargs)
 
 

@@ -37,6 +37,34 @@ def _is_wanted(op: Any) -> bool:
     return not (is_kept or op._schema.is_mutable or not _is_dispatched(op) or is_expanded(op))
 
 
+# What each op on lists of tensors, which optimisers use, does to one of them.
+_FOR_EACH = {
+    name: getattr(torch, name)
+    for name in "abs add clamp_max clamp_min div exp lerp mul neg pow reciprocal rsqrt sign sqrt sub".split()
+} | {
+    "addcdiv": lambda x, a, b, value=1: x + value * (a / b),
+    "addcmul": lambda x, a, b, value=1: x + value * a * b,
+    "copy": torch.ops.aten.copy,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+    "zero": torch.zeros_like,
+}
+
+
+def _for_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    count = next(len(x) for x in args if isinstance(x, list | tuple))
+    if len(args) == 4 and isinstance(args[3], torch.Tensor):  # A factor for each, as a vector.
+        args = (*args[:3], args[3].unbind())
+    columns = (x if isinstance(x, list | tuple) else [x] * count for x in args)
+    return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return {op: _of_real_tensors(f) for op, f in decomposition_table.items() if _is_wanted(op)}
+    table = dict(decomposition_table)
+    for name, function in _FOR_EACH.items():
+        packet = getattr(torch.ops.aten, f"_foreach_{name}")
+        overloads = (getattr(packet, overload) for overload in packet.overloads())
+        table |= dict.fromkeys(overloads, functools.partial(_for_each, function))
+    return {op: _of_real_tensors(f) for op, f in table.items() if _is_wanted(op)}

@@ -15,7 +15,7 @@ from opweave.dsl import DeviceRef, TensorType, Value, ops
 from opweave.errors import ArgumentError
 from opweave.frontends.pytorch import tensors
 from opweave.frontends.pytorch.decompositions import decompositions
-from opweave.frontends.pytorch.flow import Flow, example_of
+from opweave.frontends.pytorch.flow import Flow, example_of, is_random
 from opweave.frontends.pytorch.lowerings import is_expanded
 from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.partition import refusals
@@ -61,10 +61,7 @@ class _Exported:
                 self.weights[node] = spec.target, stored_form(node, held[spec.target])
             else:
                 raise ArgumentError(f"the program's input {node.name} is not a tensor")
-        self.is_random = any(
-            torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-            for node in self.flow.work
-        )
+        self.is_random = any(map(is_random, self.flow.work))
 
     def type_of(self, node: Node | None) -> Any:
         if node is None:

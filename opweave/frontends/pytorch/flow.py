@@ -54,6 +54,12 @@ def base_of(node: Node) -> Node:
     return node
 
 
+def is_random(node: Node) -> bool:
+    """Attention is tagged as random for its dropout, which a fused form on the CPU never has."""
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_seeded and "flash_attention_for_cpu" not in str(node.target)
+
+
 def is_store(node: Node) -> bool:
     """Whether this is how a functional graph updates one of its inputs."""
     return node.target is aten.copy_.default and node.args[0].op == "placeholder"

@@ -10,12 +10,10 @@ from torch.fx import Node
 from opweave import dsl
 from opweave.dsl import BufferType, DeviceRef, DType, TensorType, Value, ops
 from opweave.frontends.pytorch import reports, tensors
-from opweave.frontends.pytorch.flow import Flow, example_of, is_store
+from opweave.frontends.pytorch.flow import Flow, example_of, is_random, is_store
 from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.sizes import Sizes, evaluate
 from opweave.frontends.pytorch.translation import Translator
-
-_SEEDED = torch.Tag.nondeterministic_seeded
 
 
 class _Port:
@@ -90,7 +88,7 @@ class Region:
         results = [node for node in results if not is_store(node)]
         self._outputs = [_Port(n) for n in results if isinstance(example_of(n), torch.Tensor)]
         self._items = [n for n in results if not isinstance(example_of(n), torch.Tensor)]
-        self._is_random = any(_SEEDED in getattr(node.target, "tags", ()) for node in nodes)
+        self._is_random = any(map(is_random, nodes))
 
         place = DeviceRef.CPU() if device == "cpu" else DeviceRef.GPU()
         types: list[TensorType | BufferType] = [

@@ -83,6 +83,10 @@ lowers(aten.polar, takes_complex=True)(
 _also_complex(aten.mul.Tensor, _multiply)
 _also_complex(aten.add.Tensor, _add)
 _also_complex(aten.abs.default, lambda call, x: ops.hypot(*_parts(x)))
+lowers(aten.angle)(
+    lambda call, x: ops.where(x != x, call.computed(x), call.computed(x < 0) * math.pi)
+)
+_also_complex(aten.angle.default, lambda call, x: ops.atan2(*_parts(x)[::-1]))
 _also_complex(aten._to_copy.default, _converted)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from opweave.dsl import Value, ops
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import (
+    as_dtype,
     at_least_1d,
     fixed,
     respelled,
@@ -95,3 +96,14 @@ def _batch_norm(
     statistics, x = (vector(mean), vector(var)), call.computed(x)
     y = ops.batch_norm(x, *statistics, vector(weight), vector(bias), fixed(eps), axis=1)
     return [y, None, None]
+
+
+@lowers(aten._weight_norm_interface_backward)
+def _weight_norm_backward(
+    call: Call, g: Value, direction: Value, length: Value, norms: Value, dim: int
+) -> list[Value]:
+    g, direction = widened(g), widened(direction)
+    norms, length = (respelled(as_dtype(x, g.dtype), length.shape) for x in (norms, length))
+    others = [axis for axis in range(g.rank) if axis != dim % g.rank]
+    along = (ops.sum(g * direction, others) if others else g * direction) / norms
+    return [(g - direction * along / norms) * (length / norms), along]

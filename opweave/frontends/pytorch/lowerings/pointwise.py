@@ -8,7 +8,8 @@ import torch
 
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
-from opweave.frontends.pytorch.lowerings.shaping import aligned, as_dtype, fixed, wide
+from opweave.frontends.pytorch.lowerings.shaping import aligned, as_dtype, fixed, pulled_back, wide
+from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.pytorch.sizes import SYMBOLIC
 from opweave.frontends.pytorch.tensors import DTYPES
 
@@ -214,3 +215,17 @@ def _scaled_erfc(call: Call, x: Value) -> Value:
     t = 0.5 / (x * x)
     series = (1 - t * (1 - 3 * t * (1 - 5 * t * (1 - 7 * t)))) / (x * math.sqrt(math.pi))
     return ops.where(x > 25, series, ops.exp(x * x) * ops.erfc(x))
+
+
+def _slope(function: Formula, x: Value) -> Value:
+    return pulled_back(function, ops.ones_like(x), x)[0]
+
+
+lowers(aten.special_i1)(lambda call, x: _slope(ops.i0, call.computed(x)))
+
+
+@lowers(aten.polygamma)
+def _polygamma(call: Call, order: int, x: Value) -> Value:
+    if fixed(order) > 1:
+        raise UnsupportedError("it has no lowering for an order above 1")
+    return _slope(ops.digamma, call.computed(x)) if order else ops.digamma(call.computed(x))

@@ -28,3 +28,16 @@ def _add_product(call: Call, x: Value, a: Value, b: Value, beta: Any = 1, alpha:
     if not isinstance(beta, Value) and beta == 0:  # Then not even a NaN in `x` counts.
         return product
     return product + _times(call, aligned(call.computed(x), call.shape), beta)
+
+
+@lowers(aten._trilinear)
+def _trilinear(call: Call, a: Value, b: Value, c: Value, *rest: Any) -> Value:
+    """Each factor lacks some axes, and their product is summed over others, as in `nn.Bilinear`."""
+    *lacking, summed = rest[:4]
+    factors = []
+    for x, axes in zip((a, b, c), lacking, strict=True):
+        for axis in sorted(axes):
+            x = ops.unsqueeze(x, axis)
+        factors.append(call.computed(x))
+    product = factors[0] * factors[1] * factors[2]
+    return ops.sum(product, summed) if summed else product
