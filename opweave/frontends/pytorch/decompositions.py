@@ -37,11 +37,9 @@ def _is_wanted(op: Any) -> bool:
     return not (is_kept or op._schema.is_mutable or not _is_dispatched(op) or is_expanded(op))
 
 
+_SAME_NAME = "abs add clamp_max clamp_min div exp lerp mul neg pow reciprocal rsqrt sign sqrt sub"
 # What each op on lists of tensors, which optimisers use, does to one of them.
-_FOR_EACH = {
-    name: getattr(torch, name)
-    for name in "abs add clamp_max clamp_min div exp lerp mul neg pow reciprocal rsqrt sign sqrt sub".split()
-} | {
+_FOR_EACH = {name: getattr(torch, name) for name in _SAME_NAME.split()} | {
     "addcdiv": lambda x, a, b, value=1: x + value * (a / b),
     "addcmul": lambda x, a, b, value=1: x + value * a * b,
     "copy": torch.ops.aten.copy,
