@@ -23,7 +23,10 @@ from opweave.errors import OpweaveError
 
 def generate(step: runtime.Executable, prompt: Sequence[int], count: int) -> Iterator[int]:
     _, _, layers = step.inputs
-    cache = [tuple(runtime.Buffer.sharing(np.zeros(x.shape, "f4")) for x in kv) for kv in layers]
+    cache = [
+        tuple(runtime.Buffer.sharing(np.zeros(x.shape, "f4")).to(step.device) for x in keys_values)
+        for keys_values in layers
+    ]
     context = layers[0][0].shape[1]
     if not 0 < len(prompt) <= context - count + 1:
         raise ValueError(f"the prompt must have a token, and {count} more must fit in {context}")

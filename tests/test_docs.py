@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN = [
     "README", "custom-kernels", "deploying", "extending", "from-jax", "from-pytorch", "ggml",
-    "graphs", "max-style", "opt-tool", "performance", "pytorch", "support", "training",
+    "graphs", "limits", "max-style", "opt-tool", "performance", "pytorch", "support", "training",
     "transforms", "tutorial",
 ]  # fmt: skip
 PYTHON = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.M | re.S)

@@ -72,6 +72,11 @@ class Executable:
         """The `dtype` and `shape` of each tensor that it takes, nested as the arguments are."""
         return tuple(self._convention.arguments.unflatten(self._plan.inputs))
 
+    @property
+    def device(self) -> str:
+        """`"cpu"`, or the GPU that it uses, such as `"vulkan:0"`."""
+        return self._linked.gpu.name if self._linked.gpu else "cpu"
+
     def save(self, path: PathLike, target: str | None = None) -> None:
         """Writes the file that `opweave.runtime.load` reads. On failure, an old file stays whole.
 

@@ -109,6 +109,8 @@ class _Reader:
             for axes, shape in zip(maps, shapes, strict=True)
             for d, n in zip(axes, shape, strict=True)
         }
+        if min(op.attributes["ow.loops"], default=0) < 0:
+            raise ValueError("a loop has a negative number")
         loops = [Loop.new(number, extents[d]) for d, number in enumerate(op.attributes["ow.loops"])]
         self.loops |= {loop.number: loop for loop in loops}
         arguments, count = list(block.arguments), len(operands) - len(op.results)

@@ -148,7 +148,7 @@ class Linearization(Replay):
         # A buffer is left only where a host callback writes to it.
         writers = (
             o
-            for o in op.result.block.ops
+            for o in op.results[0].block.ops
             if "callback" in o.definition.name and set(o.operands) & set(op.operands)
         )
         raise no_rule(next(writers, op) if op.definition is ops.buffer_load else op)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from opweave.errors import DeviceError
 from opweave.runtime.gpu.target import Target
 from opweave.runtime.plan import Phase
 
@@ -42,7 +44,7 @@ class Gpu(abc.ABC):
     def __init__(self, api: str, number: int, model: str, target: Target) -> None:
         self.name, self.number = f"{api}:{number}", number
         self.model, self.target = model, target
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
         self._free: dict[int, list[int]] = defaultdict(list)
         self._slab = range(0)
         # Finalizers may run in any thread at any time, so they only ask for driver calls.
@@ -52,6 +54,11 @@ class Gpu(abc.ABC):
             self.upload(self.status.address, np.zeros(1, np.int64))
 
     def __enter__(self) -> None:
+        if os.getpid() != self._process:  # The driver's threads are gone, and a call would hang.
+            raise DeviceError(
+                f"{self.name} was opened before this process was forked, so it cannot be used here",
+                'Fork before the first use of a GPU, or use the start method "spawn".',
+            )
         self._lock.acquire()
         self._activate()
         while self.chores:
