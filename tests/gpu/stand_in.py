@@ -1,5 +1,7 @@
 """A CUDA driver that runs nothing. It holds its caller to the real one's rules, and keeps a log."""
 
+# ruff: noqa: N802, N815
+
 import ctypes
 import itertools
 import re

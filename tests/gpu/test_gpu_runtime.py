@@ -56,7 +56,7 @@ def test_after_an_index_error_buffers_hold_the_earlier_stores_alone(device):
         after[0] = ops.gather(ops.buffer_load(before), i, 0)[0]
 
     graph, (before, after) = dsl.graph(step, device=device), (dsl.Buffer(X, device) for _ in "ab")
-    with pytest.raises(IndexError, match="test_gpu_runtime.py"):
+    with pytest.raises(IndexError, match="test_gpu_runtime"):
         graph(before, after, np.array([3]))
     assert_array_equal(np.asarray(before)[0], X[0] + 1)
     assert_array_equal(after, X)

@@ -54,7 +54,8 @@ class _Parts:
 def _parts(kernel: Kernel) -> _Parts:
     row, reductions = kernel.shared[-1], [stage for stage in kernel.stages if stage.inner]
     column = reductions[-1].inner[0] if reductions else row
-    pairs, mixes, tops, sums = list[_Contraction](), list[_Contraction](), [], []
+    pairs, mixes = list[_Contraction](), list[_Contraction]()
+    tops, sums = list[Stage](), list[Stage]()
     results = {stage.target for stage in reductions}
     for stage in reductions:
         own = tuple(loop for loop in stage.outer if loop not in kernel.shared)
@@ -118,7 +119,8 @@ def schedule_attention(phases: Phases, kernel: Kernel) -> None:
         first_row = (blocks - 1 - y if kernel.band and kernel.band.low is None else y) * rows
         base = frame.along(batch, which)[0]
         tile = _Tile(engine(frame), parts, base, first_row, x * columns, columns)
-        low, high, depth = 0, parts.column.extent, tile.engine.depth
+        low: Size = 0
+        high, depth = parts.column.extent, tile.engine.depth
         if (band := kernel.band) and band.low is not None:
             low = dims.maximum(first_row + band.low, 0)
         if band and band.high is not None:

@@ -97,9 +97,9 @@ class Evaluator:
             element = width_of(atom.dividend, atom.divisor)
             dividend = code.word(self.index(atom.dividend, element), element)
             divisor = code.maximum(self.index(atom.divisor, element), 1)
-            return dividend // divisor if atom.nonnegative else floor_divide(dividend, divisor)  # type: ignore[no-any-return]
+            return dividend // divisor if atom.nonnegative else floor_divide(dividend, divisor)
         value = self.atoms[atom]
-        return value if isinstance(value, Reg) else self.index(value, width_of(atom.dim))  # type: ignore[no-any-return]
+        return value if isinstance(value, Reg) else self.index(value, width_of(atom.dim))
 
     def scalar(self, root: Scalar) -> Reg:
         return self._known[root] if self._has(root) else self.scalars([root])[0]

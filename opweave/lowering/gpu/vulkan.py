@@ -1,5 +1,6 @@
 """Kernels for Vulkan: their memory accesses, and arithmetic that its drivers leave loose."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -168,8 +169,7 @@ class VulkanCode(Code):
                 "f32", "arith.truncf"
             )
         add, subtract, multiply = (
-            lambda x, y, name=name: self.apply(f"arith.{name}f", x, y)
-            for name in ("add", "sub", "mul")
+            functools.partial(self.apply, f"arith.{name}f") for name in ("add", "sub", "mul")
         )
 
         def halves(x: Reg) -> tuple[Reg, Reg]:
