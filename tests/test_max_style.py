@@ -215,8 +215,8 @@ def test_bad_arguments():
         Graph("positional", [f32(2)])
     with pytest.raises(errors.ShapeError, match="static shape"):
         Weight("w", DType.float32, ["n"])
-    with pytest.raises(errors.DeviceError, match="only the CPU"):
-        InferenceSession(devices=[DeviceRef.GPU()])
+    with pytest.raises(errors.DeviceError, match="cannot run on gpu:99"):
+        InferenceSession(devices=[DeviceRef.GPU(99)])
 
 
 def test_device_helpers():
