@@ -117,7 +117,10 @@ class Engine(abc.ABC):
             at = base | frame.along(slow, slow_start + line)[0]
             sites = [at | site for site in frame.along(fast, fast_start + step * run, run)]
             places = [self.offset(panel, *[line, step * run + i][order]) for i in range(run)]
-            if not self._copies(panel, places[0], [site(operand.value) for site in sites]):
+            is_guarded = operand.value.loops & set(operand.depth)  # Past the depth, it is not read.
+            if not (
+                is_guarded and self._copies(panel, places[0], [x(operand.value) for x in sites])
+            ):
                 offsets += places
                 values += [
                     scalar.select(x.inside(operand.depth), x(operand.value), 0) for x in sites
