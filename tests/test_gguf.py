@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import os
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from numpy.testing import assert_allclose
 
 from opweave import dsl
 from opweave.cli.main import main
+from opweave.errors import DeviceError
 from opweave.frontends import gguf
 from opweave.frontends.gguf import model as runner
 from opweave.frontends.gguf.file import ModelFile
@@ -80,6 +82,19 @@ def test_logits_are_llama_cpps_at_once_and_a_token_at_a_time(path, noise):
     ends = range(len(tokens) - len(want) + 1, len(tokens) + 1)
     singly = np.array([model.next_logits(tokens[:end]) for end in ends])
     assert_allclose(log_softmax(singly), want, atol=noise)
+
+
+@pytest.mark.skipif(not os.environ.get("OPWEAVE_LONG_TESTS"), reason="it compiles for long")
+@pytest.mark.parametrize("device", ["vulkan", "cuda"])
+@each_file
+def test_logits_are_llama_cpps_on_a_gpu(path, device):
+    try:
+        model = gguf.Model(path, device, activations="float")
+    except DeviceError as error:
+        pytest.skip(error.message)
+    tokens, want = recorded(path)["tokens"][:-1], np.load(path.with_suffix(".npy"))[-2:]
+    got = np.array([model.next_logits(tokens[:-1]), model.next_logits(tokens)])
+    assert_allclose(log_softmax(got), want, atol=0.01)
 
 
 def test_the_cache_survives_growing_chunks_and_a_change_of_prompt():

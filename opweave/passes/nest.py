@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from opweave import dims
 from opweave.dialect import ops, scalar
+from opweave.dialect.blocks import STEP
 from opweave.dialect.graph import Op
 from opweave.dialect.ops.gathers import scattered_index
 from opweave.dialect.ops.panels import PANEL, step_product
-from opweave.dialect.ops.quantized import STEP
 from opweave.dialect.ops.slicing import box_index
 from opweave.dialect.scalar import Index, Loop, Memory, Scalar
 from opweave.dialect.value import Value

@@ -66,6 +66,14 @@ def test_a_product_with_panels_takes_any_number_of_rows(encoding, activations):
     check_any_rows(encoding, activations)
 
 
+@pytest.mark.parametrize("rows", [1, 3, 131])
+@pytest.mark.parametrize(("encoding", "depth"), [(Q4_0, 37 * 32), (Q4_K, 5 * 256)], ids=str)
+def test_a_fixed_number_of_rows_meets_uneven_runs_of_blocks(encoding, depth, rows):
+    (blocks, weights), x = random_matrix(encoding, 70, depth), normal(rows, depth)
+    graph = dsl.graph(lambda x: ops.qmatmul(encoding, None, x, blocks, activations="int8") * 2)
+    assert_close(graph(x), to_eight_bits(x) @ weights.T * 2)
+
+
 @pytest.mark.parametrize("encoding", [Q4_0, Q8_0], ids=str)
 @pytest.mark.parametrize(
     ("cpu", "features"),

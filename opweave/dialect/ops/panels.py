@@ -123,7 +123,10 @@ def panel_product(
 
 def _sum_of_products(pairs: Iterable[tuple[Scalar, Scalar]]) -> Scalar:
     (a, b), *rest = pairs
-    return functools.reduce(lambda total, pair: scalar.fma(*pair, total), rest, a * b)
+    total = a * b
+    for a, b in rest:
+        total = scalar.fma(a, b, total)
+    return total
 
 
 def step_product(op: Op, at: Index, read: Reader) -> Scalar:

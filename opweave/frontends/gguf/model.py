@@ -60,7 +60,7 @@ class Model:
         empty = np.zeros((2 * s.kv_heads, 0, s.head_width), np.float16)
         self._cache = [dsl.Buffer(empty, device) for _ in range(s.layers)]
         place = dsl.DeviceRef.GPU() if self._cache[0].device.is_gpu() else dsl.DeviceRef.CPU()
-        shape = [2 * s.kv_heads, "capacity", s.head_width]
+        shape = 2 * s.kv_heads, "capacity", s.head_width
         buffer = dsl.BufferType(dsl.DType.float16, shape, place)
 
         def hidden(tokens: Traced, start: Traced, *cache: Traced) -> Traced:
