@@ -1,11 +1,14 @@
 """Devices and tools. One that is missing skips its tests, unless OPWEAVE_REQUIRE names it."""
 
+import functools
 import os
 import shutil
 
 import pytest
+import stand_in
 
 from opweave.errors import DeviceError
+from opweave.runtime.gpu import discovery
 from opweave.runtime.gpu.discovery import open_gpu
 
 
@@ -49,3 +52,12 @@ def ptxas():
 @pytest.fixture
 def spirv_val():
     return installed("spirv-val")
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """A stand-in for CUDA's."""
+    monkeypatch.setattr("opweave.runtime.gpu.cuda.driver", made := stand_in.Driver())
+    monkeypatch.setattr(discovery, "_opened", functools.cache(discovery._opened.__wrapped__))
+    yield made
+    assert made.depth == 0

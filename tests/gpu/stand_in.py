@@ -1,4 +1,4 @@
-"""A CUDA driver that runs nothing. It holds its caller to the real one's rules, and keeps a log."""
+"""A CUDA driver with no GPU. It holds its caller to the real one's rules, and keeps a log."""
 
 # ruff: noqa: N802, N815
 
@@ -8,6 +8,7 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
+import ptx_simulator
 from cuda.bindings import driver
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -30,7 +31,15 @@ class Driver:
     def __init__(self):
         self.blocks, self.calls, self.launches = {}, [], []
         self.depth, self.captured = 0, None
-        self.on_launch = lambda launch: None
+        self.attributes, self.on_launch = dict(ATTRIBUTES), lambda launch: None
+        self.memory, self.used = np.zeros(4 * MEMORY, np.uint8), 0
+
+    def simulate(self, launch):
+        """For `on_launch`: runs the kernel."""
+        function, parameters = launch.function, (launch.record, launch.status, launch.turn)
+        shape = launch.groups, function.threads, launch.shared
+        memory = self.memory[: self.used], self.memory.ctypes.data
+        ptx_simulator.Launch(function.ptx, *shape, parameters, *memory).run()
 
     def __getattr__(self, name):
         real = getattr(driver, name)
@@ -58,7 +67,7 @@ class Driver:
         return b"Stand-in".ljust(length, b"\0")
 
     def _cuDeviceGetAttribute(self, which, device):
-        return ATTRIBUTES[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
+        return self.attributes[which.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
     def _cuCtxPushCurrent(self, context):
         self.depth += 1
@@ -69,8 +78,8 @@ class Driver:
     def _cuMemAlloc(self, size):
         if size + sum(map(len, self.blocks.values())) > MEMORY:
             return driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY
-        raw = np.zeros(size + 256, np.uint8)
-        block = raw[-raw.ctypes.data % 256 :][:size]
+        start = self.used + -(self.memory.ctypes.data + self.used) % 256
+        block, self.used = self.memory[start : start + size], start + size
         self.blocks[block.ctypes.data] = block
         return block.ctypes.data
 
@@ -95,6 +104,7 @@ class Driver:
         entry = re.search(rf"\.entry {name.decode()}\((.*?)\)\s*\.\w+ntid (\d+)", ptx, re.DOTALL)
         return SimpleNamespace(
             name=name.decode(),
+            ptx=ptx,
             parameters=re.findall(r"\.param \.[bu](\d+)", entry[1]),
             threads=int(entry[2]),
             uses_shared=".extern .shared" in ptx,
@@ -102,7 +112,7 @@ class Driver:
         )
 
     def _cuFuncSetAttribute(self, function, attribute, value):
-        assert value <= ATTRIBUTES["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]
+        assert value <= self.attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]
         function.most_shared = value
 
     def _cuLaunchKernel(self, function, *shape_and_rest):
@@ -115,6 +125,7 @@ class Driver:
         launch = SimpleNamespace(
             name=function.name, groups=shape[0], record=record, status=status, turn=turn
         )
+        launch.function, launch.shared = function, shared
         assert (stream == 0) == (self.captured is None)
         self._cuGraphLaunch([launch], 0) if stream == 0 else self.captured.append(launch)
 

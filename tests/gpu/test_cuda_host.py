@@ -1,42 +1,19 @@
 """The CUDA runtime's host logic, against a stand-in driver that checks every launch."""
 
 import ctypes
-import functools
 import itertools
 
 import numpy as np
 import pytest
-import stand_in
-from programs import LARGE, PROGRAMS
 
 from opweave import dsl
 from opweave.dsl import ops
-from opweave.runtime.gpu import cuda, discovery
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
-@pytest.fixture
-def driver(monkeypatch):
-    monkeypatch.setattr(cuda, "driver", made := stand_in.Driver())
-    monkeypatch.setattr(discovery, "_opened", functools.cache(discovery._opened.__wrapped__))
-    yield made
-    assert made.depth == 0
-
-
 def two_kernels(x):
     return ops.sum(ops.softmax(x) @ np.ones((4, 4), np.float32), 0)
-
-
-@pytest.mark.parametrize("name", ["softmax", "columns", "scatter", "matmul_f16", "attention_bf16"])
-def test_launches_fit_their_entry_points(driver, name):
-    PROGRAMS[name].graph("cuda")(*PROGRAMS[name].arguments({}))
-    assert driver.launches
-
-
-def test_a_kernel_may_have_more_shared_memory_than_the_default(driver):
-    LARGE["matmul_narrow"].graph("cuda")(*LARGE["matmul_narrow"].arguments({}))
-    assert len(driver.launches) == 1
 
 
 def test_a_record_holds_the_tensors_and_then_the_dims(driver):

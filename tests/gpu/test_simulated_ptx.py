@@ -1,0 +1,50 @@
+"""The values that PTX gives in a simulator, launched through the stand-in driver."""
+
+import os
+
+import pytest
+from programs import PROGRAMS, Program, causal, every_order
+from table import CASES, checks
+
+from opweave.dsl import ops
+
+IS_LONG = bool(os.environ.get("OPWEAVE_LONG_TESTS"))
+QUICK = ["tail", "layer_norm", "columns", "sort", "scatter", "scatter_add_i8", "matmul"]
+
+# Each with a count of multiprocessors at which the compiler picks another tile.
+TENSOR_CORES = {
+    "smallest": (every_order("f16", 72, 136, 72), 132),
+    "largest": (every_order("bf16", 136, 328, 264), 1),
+    "square": (Program(lambda a, b: ops.relu(a @ b), "bf16[128, 520] bf16[520, 136]"), 1),
+    "wide": (Program(ops.matmul, "bf16[72, 392] bf16[392, 128]"), 1),
+    "unaligned": (PROGRAMS["matmul_bf16_odd"], 132),
+    "deep": (Program(ops.matmul, "f16[16, 2200] f16[2200, 16]"), 132),
+    "convolution": (PROGRAMS["convolution"], 132),
+    "attention": (Program(causal, "bf16[70, 128] bf16[150, 128] bf16[150, 128]"), 132),
+    "attention_gradients": (PROGRAMS["attention_gradients_f16"], 132),
+}
+
+
+@pytest.fixture
+def simulated(driver):
+    driver.on_launch = driver.simulate
+    return "cuda"
+
+
+@pytest.mark.parametrize("name", PROGRAMS if IS_LONG else QUICK)
+def test_a_simulated_schedule(name, simulated):
+    PROGRAMS[name].check(simulated)
+
+
+@pytest.mark.parametrize("major", [8, 9], ids=["mma", "wgmma"])
+@pytest.mark.parametrize("name", TENSOR_CORES)
+def test_simulated_tensor_cores(name, major, driver, simulated):
+    program, units = TENSOR_CORES[name]
+    driver.attributes |= {"COMPUTE_CAPABILITY_MAJOR": major, "MULTIPROCESSOR_COUNT": units}
+    program.check(simulated)
+    assert any("mma" in launch.function.ptx for launch in driver.launches)
+
+
+@pytest.mark.parametrize("case", CASES if IS_LONG else CASES[::25], ids=lambda case: case.id)
+def test_simulated_values(case, simulated):
+    checks.check_values(case, simulated)
