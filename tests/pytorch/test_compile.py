@@ -107,6 +107,17 @@ def test_one_compile_serves_every_size():
     assert len(report.regions) == 1
 
 
+def test_python_floats_are_arguments():
+    def mix(x, a):
+        return x * (1 / a) + a * a / x.shape[0]
+
+    compiled, x = strict(mix, dynamic=True), torch.randn(3)
+    with reporting() as report:
+        for a in (0.5, -1.7):
+            assert_close(compiled(x, a), mix(x, a))
+    assert len(report.regions) == 1
+
+
 @torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
 def test_sizes_may_come_from_data():
     def mix(x, count):

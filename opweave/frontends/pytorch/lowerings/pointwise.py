@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from opweave.dsl import DType, Value, ops
-from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
+from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, Call, aten, lowers, prims
 from opweave.frontends.pytorch.lowerings.shaping import aligned, as_dtype, fixed, pulled_back, wide
 from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.pytorch.sizes import SYMBOLIC
@@ -132,6 +132,11 @@ for _table, _adapt in (
     for _op, _formula in _table.items():
         lowers(_op)(_adapt(_formula))
 
+# PyTorch turns arithmetic on Python floats into ops after it has expanded these.
+lowers(aten.square.default)(_in_result_dtype(lambda x: x * x, 1))
+for _op in (aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor):
+    LOWERINGS[_op] = LOWERINGS[_op.Tensor]
+
 lowers(aten.isnan)(lambda call, x: x != x)
 lowers(aten.isinf)(lambda call, x: _on_numbers(ops.is_inf)(x))
 lowers(aten.signbit)(lambda call, x: _sign_bit(x))
@@ -156,7 +161,7 @@ def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
 lowers(aten.rsub)(lambda call, a, b, alpha=1: _sub(call, b, a, alpha))
 
 
-@lowers(aten.div)
+@lowers(aten.div, aten.true_divide.Tensor)
 def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     divide: Any = {None: ops.div, "floor": ops.floor_divide, "trunc": _truncated_quotient}
     return divide[rounding_mode](*promoted(call, a, b))  # type: ignore[no-any-return]

@@ -28,7 +28,7 @@ from opweave.frontends.pytorch.tensors import memory_order
 @lowers(
     aten.alias, aten.clone, aten.detach, aten.lift_fresh, aten.lift_fresh_copy, aten.view.default,
     aten._unsafe_view, aten._reshape_alias, aten.view_copy.default, aten.squeeze, aten.unsqueeze,
-    prims.view_of, prims.squeeze, prims.split_dim, prims.collapse_view,
+    prims.view_of, prims.squeeze, prims.split_dim, prims.collapse_view, aten.reshape.default,
     takes_complex=True,
 )  # fmt: skip
 def _same_elements(call: Call, x: Value, *args: Any, **options: Any) -> Value:
