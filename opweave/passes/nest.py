@@ -141,9 +141,9 @@ class Nest:
             if columns & set(order):
                 continue
             if extent_of(order) == dims.product(shape) != 0:
-                yield dims.unflatten(offset_of(order), shape)
+                yield _index_in(order, shape)
                 if op.definition is ops.permute:
-                    before = dims.unflatten(offset_of(order), op.operands[0].shape)
+                    before = _index_in(order, op.operands[0].shape)
                     yield [before[axis] for axis in op.dims]
 
     def _add_looped(self, op: Op, at: Sequence[Size], roots: Roots) -> None:
@@ -277,6 +277,15 @@ class Nest:
 
 def _domain(op: Op) -> Sequence[Size]:
     return op.operands[0].shape if op.definition in REDUCTIONS else op.result.shape
+
+
+def _index_in(order: Order, shape: Sequence[Size]) -> Sequence[Size]:
+    """The index that walks `shape` as `order` does."""
+    # Dividing by a size such as `n - 2` does not simplify, since its sign is not known.
+    if [loop.extent for loop in order] == [size for size in shape if size != 1]:
+        loops = iter(order)
+        return [0 if size == 1 else next(loops).dim for size in shape]
+    return dims.unflatten(offset_of(order), shape)
 
 
 def _loops_of(at: Sequence[Size]) -> Order:

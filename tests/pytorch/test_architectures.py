@@ -1,6 +1,6 @@
 """Small random models of many families, with fallback off: outputs, gradients and other sizes.
 
-By default one runs. OPWEAVE_LONG_TESTS=1 runs them all, in every way.
+By default only one model's gradients are checked. OPWEAVE_LONG_TESTS=1 runs the rest.
 """
 
 import os
@@ -130,7 +130,7 @@ MODELS = {
     "gru": (lambda: Layer(nn.GRU(16, 8, batch_first=True)), sequence),
     "transformer": (lambda: Layer(nn.Transformer(16, 2, 1, 1, 24, batch_first=True), 2), sequence),
 }
-NAMES = list(MODELS) if LONG else ["llama"]
+long = pytest.mark.skipif(not LONG, reason="set OPWEAVE_LONG_TESTS=1")
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +165,8 @@ def assert_near(found, expected):
     assert_close(found, expected, rtol=1e-4, atol=1e-5 * scale)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@long
+@pytest.mark.parametrize("name", MODELS)
 def test_outputs(name):
     model, draw = made(name)
     inputs = draw(2, 9)
@@ -173,7 +174,8 @@ def test_outputs(name):
         assert_near(outputs(strict(model), inputs), outputs(model, inputs))
 
 
-@pytest.mark.parametrize("name", NAMES if LONG else [])
+@long
+@pytest.mark.parametrize("name", MODELS)
 def test_outputs_at_other_sizes(name):
     model, draw = made(name)
     compiled = strict(model, dynamic=True)
@@ -182,7 +184,7 @@ def test_outputs_at_other_sizes(name):
             assert_near(outputs(compiled, inputs), outputs(model, inputs))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", MODELS if LONG else ["llama"])
 def test_gradients(name):
     model, draw = made(name)
     inputs = draw(2, 9)

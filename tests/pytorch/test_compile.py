@@ -307,3 +307,14 @@ def test_without_fallback_an_unsupported_op_is_an_error():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(torch.sin, backend="opweave", options=options)(torch.ones(2))
+
+
+def test_attention_takes_a_length_that_a_convolution_computed():
+    def mix(signal, filters):
+        x = functional.conv1d(signal, filters, stride=2).mT[:, None].contiguous()
+        return functional.scaled_dot_product_attention(x, x, x)
+
+    compiled, filters = strict(mix, dynamic=True), torch.randn(4, 3, 6)
+    for length in (41, 17):
+        signal = torch.randn(2, 3, length)
+        assert_close(compiled(signal, filters), mix(signal, filters), rtol=1e-4, atol=1e-4)

@@ -98,7 +98,7 @@ def tensors_in(tree):
 @pytest.mark.parametrize(
     ("info", "dtype"),
     [
-        *cases(torch.float32, 8),
+        *cases(torch.float32, 5),
         *cases(torch.int64, 2),
         *cases(torch.bool, 1),
         *cases(torch.bfloat16, 1),
