@@ -1,5 +1,7 @@
 """Statements with regions, and statements on buffers."""
 
+import numpy as np
+
 from fuzz.rounding import require
 from fuzz.statements import WITH_AXES
 
@@ -27,7 +29,9 @@ def store_slice(w):
     parts = []
     for size in buffer.shape[: w.axis(buffer) + 1]:
         pairs = [(":", "::-1"), ("at", "0"), ("0", "at"), ("-1", "0"), (":", ":")]
-        pairs += [("1:", ":-1"), (":-1", "1:"), ("::2", "::2"), ("::-1", ":")]
+        pairs += [("::2", "::2"), ("::-1", ":")]
+        if np.min(size):  # A store's bounds must be on the axis.
+            pairs += [("1:", ":-1"), (":-1", "1:")]
         parts.append([str(w.indices(size, [])) if p == "at" else p for p in w.choose(pairs)])
     to, source = (", ".join(side) for side in zip(*parts, strict=True))
     x = w.like(buffer.dtype, buffer.shape)

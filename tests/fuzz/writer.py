@@ -52,7 +52,7 @@ class Writer:
         self._statement = st.sampled_from(kinds).map(self._attempt)
         self.dims = {name: tuple(call[name] for call in program.calls) for name in program.calls[0]}
         self.lengths = [self.choose(LENGTHS), self.choose(LENGTHS), *self.dims.values()]
-        self.lengths += [0] * self.chance(0.08)
+        self.lengths += [0] * self.chance(0.08) + [1031] * self.chance(0.08)
 
     def integer(self, low, high):
         require(low <= high)
