@@ -11,10 +11,11 @@ from fuzz import comparisons
 from fuzz.derivatives import derivatives
 from fuzz.oracle import Expectation, MismatchError
 from fuzz.program import Input, Program
+from fuzz.trials import COMPARISONS
 
 from opweave.dsl import ops
 
-COUNT = 2000 if os.environ.get("OPWEAVE_LONG_TESTS") else 100
+COUNT = 2000 if os.environ.get("OPWEAVE_LONG_TESTS") else 85
 
 
 def fuzz(*args, planted=""):
@@ -23,7 +24,8 @@ def fuzz(*args, planted=""):
 
 
 def test_a_seeded_sample():
-    done = fuzz("--count", str(COUNT), "--processes", "1")
+    names = [name for name in COMPARISONS if name != "vulkan"]  # That one is in tests/gpu.
+    done = fuzz("--count", str(COUNT), "--processes", "1", "--only", *names)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"{COUNT} graphs, 0 failed" in done.stdout
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opweave.dialect import mlir
@@ -43,6 +43,7 @@ class VulkanCode(Code):
         super().__init__(module, name, threads, target, [f"memref<3xi64, {_PUSH_CONSTANTS}>"])
         self.needs: set[str] = set()
         self._elements: set[str] = set()
+        self._constants: set[Reg] = set()  # What the driver can compute while it compiles.
         numbers = (self.constant(i, "i32").to("index", "arith.index_cast") for i in range(3))
         self.parameters = [self.effect("memref.load", [self.args[0], i], "i64") for i in numbers]
 
@@ -56,7 +57,18 @@ class VulkanCode(Code):
         if name == "arith.extsi" and (operands[0].element, element) == ("i32", "i64"):
             # Mesa 22.3 miscompiles the comparison of such a result with a constant.
             return (operands[0] ^ 2**31).to("i64", "arith.extui") - 2**31
-        return super().pure(name, element, lanes, operands, **attributes)
+        made = super().pure(name, element, lanes, operands, **attributes)
+        if not (self.target.cuts_loops and self._constants.issuperset(operands)):
+            return made
+        if element in ("f32", "f64") and not lanes and (operands or _is_zero(attributes)):
+            # Mesa's software driver folds x * 0, 0 / x and x / 0 whatever x is, so it must not
+            # know that this is 0. No launch has 2 ** 62 rounds.
+            bits = super().pure("arith.bitcast", f"i{element[1:]}", 0, [made])
+            return (bits | resize(self.parameters[2] >> 62, bits.element)).to(  # type: ignore[no-any-return]
+                element, "arith.bitcast"
+            )
+        self._constants.add(made)
+        return made
 
     def address(self, place: Place, index: Word, fixed: int = 0) -> Reg:
         if isinstance(index, Reg) and index.element == "i32":  # It is never compared.
@@ -209,6 +221,10 @@ class VulkanCode(Code):
         found = self.select(size < 113 << 23, bits_of(tiny) - half, self.minimum(normal, 0x7C00))
         found = self.select(size > 0x7F800000, 0x7E00, found)
         return resize(found | ((bits_of(x) >> 16) & 0x8000), "i16")  # type: ignore[no-any-return]
+
+
+def _is_zero(attributes: Mapping[str, Any]) -> bool:
+    return "value" in attributes and ir.FloatAttr(attributes["value"]).value == 0
 
 
 def _stored(element: str) -> str:

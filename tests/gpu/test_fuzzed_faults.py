@@ -1,0 +1,35 @@
+"""Random graphs on a GPU, and the shrunken form of each fault that they have found there."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from opweave import dsl
+from opweave.dsl import DType, ops
+
+
+def test_a_seeded_sample(vulkan):
+    command = [sys.executable, "-m", "fuzz", "--count", "15", "--processes", "1", "--only", vulkan]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0 and "15 graphs, 0 failed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_arithmetic_with_a_constant_zero_is_done(device, dtype):
+    def f(x):
+        return x * 0, 0 / x, x / 0, x * ops.cast(ops.full([5], 0, DType.int32), x.dtype)
+
+    x = np.array([np.nan, np.inf, 0, 1, -2], dtype)
+    found = [np.asarray(y) for y in dsl.graph(f, device=device)(x)]
+    assert_array_equal(found, [x * 0, 0 / x, x / 0, x * 0])
+
+
+def test_a_negative_i32_index_on_a_symbolic_axis(device):
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    column = dsl.graph(lambda x, i: x[:-1, i], inputs=["f32[m, n]", "i32[]"], device=device)
+    assert_array_equal(np.asarray(column(x, np.array(-1, np.int32))), x[:-1, -1])
