@@ -69,7 +69,7 @@ def _check_padding(padding: Shape, count: int) -> None:
 def _channels_last(x: Value, layout: ConvInputLayout, count: int) -> Value:
     promotion.check_rank(x, count + 2, "the input")
     promotion.check_dtype(x, NUMBERS, "the input")
-    return ops.move_axis(ops.widen(x), 1 if layout is ConvInputLayout.NCHW else -1, -1)
+    return ops.widen(ops.move_axis(x, 1 if layout is ConvInputLayout.NCHW else -1, -1))
 
 
 def _arranged(x: Value, have: str, want: str) -> Value:
@@ -121,6 +121,13 @@ def _grouped_product(patches: Value, weights: Value, groups: int, place: str, wi
     return ops.reshape(y, [*y.shape[: len(place)], outputs])
 
 
+def _padded(image: Value, padding: Shape) -> Value:
+    """On a GPU the padded copy stays in halves, which tensor cores read."""
+    cast = producer(image, ops.cast) if image.device.is_gpu() else None
+    stored = cast.operands[0] if cast and cast.operands[0].dtype.is_half() else image
+    return ops.convert(ops.pad(stored, [0, 0, *padding, 0, 0]), image.dtype)
+
+
 def _convolve(
     image: Value, weights: Value, stride: PerAxis, dilation: PerAxis, padding: Shape, groups: int
 ) -> Value:
@@ -130,7 +137,7 @@ def _convolve(
     _per_group(image.shape[-1], groups, "input")
     image = _with_channels(image, weights.shape[-2] * groups)
     if any(side != 0 for side in padding):
-        image = ops.pad(image, [0, 0, *padding, 0, 0])
+        image = _padded(image, padding)
     strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
     patches = ops.windows(image, range(1, count + 1), weights.shape[:count], strides, dilations)
     patches = ops.move_axis(patches, count + 1, -1)
