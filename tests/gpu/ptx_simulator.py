@@ -205,7 +205,7 @@ class Launch:
         self._accumulate(targets, sums, product, self.active)
 
     def _tile(self, descriptor, length, transposed, dtype, block):
-        """Each warpgroup's `length` x 16 operand, in the canonical layout of the 128-byte swizzle."""
+        """Each warpgroup's `length` x 16 operand, as the 128-byte swizzle lays it out."""
         assert (descriptor >> 62 == 1).all()
         start, leading, stride = (
             (descriptor >> bit & 0x3FFF).astype(int)[:, None, None] << 4 for bit in (0, 16, 32)

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 from programs import PROGRAMS, Program, causal, every_order
 from table import CASES, checks
@@ -9,6 +10,7 @@ from table import CASES, checks
 from opweave.dsl import ops
 
 IS_LONG = bool(os.environ.get("OPWEAVE_LONG_TESTS"))
+WEIGHT = np.random.default_rng(0).normal(size=(512, 136)).astype(np.float16)
 QUICK = ["tail", "layer_norm", "columns", "sort", "scatter", "scatter_add_i8", "matmul"]
 
 # Each with a count of multiprocessors at which the compiler picks another tile.
@@ -17,6 +19,7 @@ TENSOR_CORES = {
     "largest": (every_order("bf16", 136, 328, 264), 1),
     "square": (Program(lambda a, b: ops.relu(a @ b), "bf16[128, 520] bf16[520, 136]"), 1),
     "wide": (Program(ops.matmul, "bf16[72, 392] bf16[392, 128]"), 1),
+    "weights": (Program(lambda x: x @ WEIGHT, "f16[16, 512]"), 132),
     "unaligned": (PROGRAMS["matmul_bf16_odd"], 132),
     "deep": (Program(ops.matmul, "f16[16, 2200] f16[2200, 16]"), 132),
     "convolution": (PROGRAMS["convolution"], 132),

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite
+from opweave.dialect.graph import producer
 from opweave.dialect.types import Shape
 from opweave.dialect.value import Value
 from opweave.dims import Size
