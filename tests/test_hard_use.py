@@ -349,6 +349,14 @@ def test_memory_is_flat_over_many_calls(count):
     assert sys.getallocatedblocks() - objects < 500
 
 
+def empty_bounded_caches():
+    """They take thousands of compiles to fill, and until then look like a leak."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("opweave")]
+    for found in (x for module in modules for x in vars(module).values()):
+        if hasattr(found, "cache_parameters") and (found.cache_parameters()["maxsize"] or 0) > 100:
+            found.cache_clear()
+
+
 @long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_flat_over_a_thousand_compiles(tmp_path):
@@ -360,8 +368,10 @@ def test_memory_is_flat_over_a_thousand_compiles(tmp_path):
             if n % 20 == 0:
                 executable.save(tmp_path / "saved")
                 runtime.load(tmp_path / "saved")(w.T)
+                empty_bounded_caches()
 
-    run(range(1000, 1500))  # The compiler's own caches fill.
+    run(range(1400, 1500))
     before = memory("VmRSS")
     run(range(1500, 2500))
-    assert memory("VmRSS") - before < 2**23
+    print(grown := memory("VmRSS") - before, "bytes more")
+    assert grown < 2**23
