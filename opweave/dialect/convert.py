@@ -234,7 +234,8 @@ def _read_block(source: Any, values: dict[Any, Value]) -> Block:
     block = Block([types.from_mlir(argument.type) for argument in source.arguments])
     values.update(zip(source.arguments, block.args, strict=True))
     for op in ops[:-1]:
-        definition = DEFINITIONS[op.name[3:]]
+        if (definition := DEFINITIONS.get(op.name[3:])) is None:
+            raise IRError(f"{op.name} is allowed only in a kernel", source=to_source(op.location))
         operands = [values[operand] for operand in op.operands]
         regions = [_read_block(region.blocks[0], values) for region in op.regions]
         results = list(op.results)

@@ -109,9 +109,10 @@ class _Reader:
             for axes, shape in zip(maps, shapes, strict=True)
             for d, n in zip(axes, shape, strict=True)
         }
-        if min(op.attributes["ow.loops"], default=0) < 0:
-            raise ValueError("a loop has a negative number")
-        loops = [Loop.new(number, extents[d]) for d, number in enumerate(op.attributes["ow.loops"])]
+        numbers = list(op.attributes["ow.loops"])
+        if min(numbers, default=0) < 0 or len(set(numbers)) < len(numbers):
+            raise ValueError(f"ow.loops has a negative or a repeated number: {numbers}")
+        loops = [Loop.new(number, extents[d]) for d, number in enumerate(numbers)]
         self.loops |= {loop.number: loop for loop in loops}
         arguments, count = list(block.arguments), len(operands) - len(op.results)
         for operand, axes, argument in zip(operands[:count], maps, arguments, strict=False):
