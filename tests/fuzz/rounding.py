@@ -70,6 +70,10 @@ class Noise:
         return np.where(lost & (self.rng.random(lost.shape) < 0.3), noisy * 0, noisy)
 
 
+def _largest(x):
+    return np.abs(x).max(initial=0, where=np.isfinite(x))
+
+
 def computed(function, integers=None, operands=1, errs="inputs", finite=False):
     """A reference op from a PyTorch function for floats, and a NumPy one for other dtypes.
 
@@ -90,16 +94,16 @@ def computed(function, integers=None, operands=1, errs="inputs", finite=False):
                 if not is_float(x):
                     return torch.from_numpy(np.array(x)) if hasattr(x, "dtype") else x
                 x = np.array(x, np.float64, order="C")
-                require(not (finite and reference.strict) or np.isfinite(x).all())
+                if reference.strict:
+                    require(_largest(x) <= LARGEST and (not finite or np.isfinite(x).all()))
                 return torch.from_numpy(noise(x, dtype, "inputs") if disturbed else x)
 
             named = {name: to_torch(x) for name, x in kwargs.items()}
             return function(*map(to_torch, args), **named).numpy()
 
         result = evaluate(disturbed=False)
-        largest = np.abs(result).max(initial=0, where=np.isfinite(result))
-        require(largest <= LARGEST or not reference.strict)
-        reference.largest = max(reference.largest, largest)
+        require(not reference.strict or _largest(result) <= LARGEST)
+        reference.largest = max(reference.largest, _largest(result))
         if noise:
             moved = result if errs in ("exact", "result") else evaluate(disturbed=True)
             result = noise.cancelled(result, noise(moved, dtype, errs))

@@ -33,3 +33,10 @@ def test_a_negative_i32_index_on_a_symbolic_axis(device):
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     column = dsl.graph(lambda x, i: x[:-1, i], inputs=["f32[m, n]", "i32[]"], device=device)
     assert_array_equal(np.asarray(column(x, np.array(-1, np.int32))), x[:-1, -1])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+def test_dividing_the_lowest_integer(device, dtype):
+    x, y = np.full(4, np.iinfo(dtype).min, dtype), np.array([-5, 7, 100, 1], dtype)
+    found = dsl.graph(lambda x, y: (x // y, x % y, ops.fmod(x, y)), device=device)(x, y)
+    assert_array_equal([*map(np.asarray, found)], [x // y, x % y, np.fmod(x, y)])

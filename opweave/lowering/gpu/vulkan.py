@@ -57,6 +57,9 @@ class VulkanCode(Code):
         if name == "arith.extsi" and (operands[0].element, element) == ("i32", "i64"):
             # Mesa 22.3 miscompiles the comparison of such a result with a constant.
             return (operands[0] ^ 2**31).to("i64", "arith.extui") - 2**31
+        if name == "arith.remsi":
+            # MLIR lowers it by way of absolute values, and the lowest integer has none.
+            return operands[0] - self.apply("arith.divsi", *operands) * operands[1]
         made = super().pure(name, element, lanes, operands, **attributes)
         if not (self.target.cuts_loops and self._constants.issuperset(operands)):
             return made
