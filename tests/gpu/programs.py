@@ -84,6 +84,7 @@ PROGRAMS = {
     "softmax_symbolic": Program(lambda x: (ops.softmax(x), ops.softmax(x, 0)), "f32[n, m]", NM[:4]),
     "softmax_long": Program(ops.softmax, "f32[2, 40001]"),
     "layer_norm": Program(lambda x, w: ops.layer_norm(x, w, w, 1e-5), "bf16[5, 520] bf16[520]"),
+    "softmax_any_length": Program(ops.softmax, "f32[2, n]", sizes(n=[8192, 8193, 70001])),
     "columns": Program(lambda x: (ops.sum(x, 0), ops.max(x, axis=0)), "f32[9001, 12]"),
     "sums_symbolic": Program(lambda x: (ops.sum(x, 0), ops.sum(x, (0, 1))), "f32[n, m]", NM),
     "integer_folds": Program(lambda x: (ops.sum(x), ops.min(x), ops.any(x > 5)), "i8[3, 700]"),

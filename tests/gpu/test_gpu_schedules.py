@@ -70,10 +70,12 @@ def test_a_missing_feature_is_named():
         images(PROGRAMS["argmax"], replace(VULKAN, features=("shaderInt8",)))
 
 
+@pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("shape", [(10**7,), (10**7 // 2, 2), (2, 10**7 // 2)])
-def test_long_sums_stay_accurate(shape, device):
+def test_long_sums_stay_accurate(shape, symbolic, device):
     x, axis = np.full(shape, 0.1, np.float32), int(np.argmax(shape))
-    total = dsl.graph(lambda x: ops.sum(x, axis), device=device)(x)
+    inputs = [f"f32[{', '.join('nm'[: x.ndim])}]"] if symbolic else None
+    total = dsl.graph(lambda x: ops.sum(x, axis), inputs=inputs, device=device)(x)
     np.testing.assert_allclose(total, x.sum(axis, np.float64, keepdims=True), 1e-6)
 
 
@@ -92,3 +94,21 @@ def test_halves_convert_exactly(dtype, device):
     widened, rounded = both(halves, near)
     np.testing.assert_array_equal(widened, wide)
     np.testing.assert_array_equal(np.asarray(rounded).astype(np.float32), wanted)
+
+
+def test_long_products_and_attention_stay_accurate(device):
+    q, v = np.zeros((16, 4), np.float32), np.full((30_000, 8), 0.1, np.float32)
+    mixed, product = dsl.graph(
+        lambda q, v: (ops.attention(q, v[:, :4], v), v.T @ v),
+        inputs=[None, "f32[n, 8]"],
+        device=device,
+    )(q, v)
+    np.testing.assert_allclose(mixed, 0.1, 1e-5)
+    np.testing.assert_allclose(product, 300, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+def test_the_most_negative_integer_divides(dtype, device):
+    x, y = np.full(3, np.iinfo(dtype).min, dtype), np.array([7, -7, 127], dtype)
+    found = dsl.graph(lambda x, y: (x // y, x % y), device=device)(x, y)
+    np.testing.assert_array_equal(found, np.divmod(x, y))

@@ -11,23 +11,23 @@ from dataclasses import dataclass
 
 from opweave import dims
 from opweave.dialect import scalar
-from opweave.dialect.scalar import Loop, Memory, Scalar
+from opweave.dialect.scalar import Loop, Scalar
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.errors import IRError
-from opweave.lowering.builder import Variable
 from opweave.lowering.elementary import EXPANSIONS
 from opweave.lowering.gpu import shapes
-from opweave.lowering.gpu.folding import butterfly, combine, tree
+from opweave.lowering.gpu.folding import Total, butterfly, tree
 from opweave.lowering.gpu.frame import Frame, Phases
 from opweave.lowering.gpu.sites import Site, below
 from opweave.lowering.gpu.tensor_cores import Warpgroups, Warps
 from opweave.lowering.gpu.tiles import Engine, MultiplyAdds, Operand, Panel, Totals
-from opweave.lowering.steps import is_contraction
+from opweave.lowering.steps import is_contraction, is_long
 from opweave.passes.kernel import Kernel, Stage, extent_of
 from opweave.runtime.gpu.target import Target
 
 THREADS = 128
+EXACT_COLUMNS = 1024  # Beyond this, f32 results are summed a block at a time, with compensation.
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,8 @@ def _engine(parts: _Parts, target: Target) -> tuple[_Parts, int, int, Callable[[
     rows = (
         64 if room >= 256 and shapes.typical(parts.row.extent) > 32 else 32 if room >= 128 else 16
     )
-    widest = 128 // len(mixes) if room >= 512 else 64 if room >= 256 else 32
+    registers = len(mixes) * (2 if is_long(parts.column.extent, EXACT_COLUMNS) else 1)
+    widest = min(128 // registers, 128 if room >= 512 else 64 if room >= 256 else 32)
     return parts, rows, widest, lambda frame: MultiplyAdds(frame, wide, rows, lanes=8, depth=32)
 
 
@@ -131,6 +132,10 @@ def schedule_attention(phases: Phases, kernel: Kernel) -> None:
         tile.store()
 
 
+def _variables(totals: list[list[Total]]) -> Totals:
+    return [[total.variable for total in row] for row in totals]
+
+
 class _Tile:
     def __init__(
         self, engine: Engine, parts: _Parts, base: Site, row: Size, column: Size, columns: int
@@ -138,14 +143,20 @@ class _Tile:
         self.engine, self.frame, self.parts, self.base = engine, engine.frame, parts, base
         self.first_row, self.first_column, self.columns = row, column, columns
         self.rows = [base | site for site in engine.row_sites([parts.row], row)]
-        self.mixed = [engine.zeros(columns) for _ in parts.mixes]
-        self.running: dict[Memory, list[Variable]] = {
-            stage.target: [
-                self.frame.code.variable(self.frame.scalar(stage.initial)) for _ in self.rows
-            ]
+        self.is_long = engine.dtype is DType.float32 and is_long(parts.column.extent, EXACT_COLUMNS)
+        starts, run = engine.own_columns(columns)
+        self.mixed = [
+            [[self._total(mix.stage) for _ in range(len(starts) * run)] for _ in self.rows]
+            for mix in parts.mixes
+        ]
+        self.running = {
+            stage.target: [self._total(stage) for _ in self.rows]
             for stage in filter(None, [parts.top, *parts.sums])
-            if stage.initial is not None
         }
+
+    def _total(self, stage: Stage) -> Total:
+        assert stage.initial is not None
+        return Total(self.frame, stage.combine, self.frame.scalar(stage.initial), self.is_long)
 
     def _pair(self, pair: _Contraction, first: Size) -> list[list[Scalar]]:
         engine, totals = self.engine, self.engine.zeros(self.engine.depth)
@@ -198,7 +209,7 @@ class _Tile:
             cells = [self._raise_top(parts.top, i, sites) for i, sites in enumerate(cells)]
         for stage, (i, sites) in itertools.product(parts.sums, enumerate(cells)):
             total, terms = self.running[stage.target][i], self._terms(stage.value, sites, 0)
-            total.set(tree(stage.combine, [total.get(), *frame.scalars(terms)]))
+            total.add(tree(stage.combine, frame.scalars(terms)))
         for mix, totals in zip(parts.mixes, self.mixed, strict=True):
             self._mix(mix, totals, cells, first)
 
@@ -206,16 +217,18 @@ class _Tile:
         frame, dtype, top = self.frame, stage.target.dtype, self.running[stage.target][i]
         own = tree(stage.combine, frame.scalars(self._terms(stage.value, sites, -float("inf"))))
         found, before = butterfly(frame, stage.combine, own, dtype, self.engine.lanes)[0], top.get()
-        top.set(after := combine(stage.combine, before, found))
-        old, new = frame.held(before, dtype), frame.held(after, dtype)
+        top.add(found)
+        old, new = frame.held(before, dtype), frame.held(top.get(), dtype)
         shift = old - scalar.select(new.eq(-float("inf")), 0, new)
         factor = frame.scalar(EXPANSIONS["math.exp nonpositive"](shift))
         scaled = [self.running[each.target][i] for each in self.parts.sums]
         for total in (*scaled, *(x for totals in self.mixed for x in totals[i])):
-            total.set(frame.code.apply("arith.mulf", total.get(), factor))
+            total.scale(factor)
         return [site.holding({stage.target: new}) for site in sites]
 
-    def _mix(self, mix: _Contraction, totals: Totals, cells: list[list[Site]], first: Size) -> None:
+    def _mix(
+        self, mix: _Contraction, totals: list[list[Total]], cells: list[list[Site]], first: Size
+    ) -> None:
         frame, engine = self.frame, self.engine
         a = engine.panel("rows", engine.rows, True, self._pieces)
         b = engine.panel("columns", self.columns, mix.other.along_depth)
@@ -230,7 +243,11 @@ class _Tile:
             if engine.dtype.is_half():
                 lost = (x - y.convert(DType.float32) for x, y in zip(weights, rounded, strict=True))
                 weights = [scalar.select(x.eq(x), x, 0) for x in lost]
-        self._multiply([fetch], [(a.buffer(i), b) for i in range(self._pieces)], totals)
+        sums = engine.zeros(self.columns) if self.is_long else _variables(totals)
+        self._multiply([fetch], [(a.buffer(i), b) for i in range(self._pieces)], sums)
+        if self.is_long:
+            for total, part in zip(itertools.chain(*totals), itertools.chain(*sums), strict=True):
+                total.add(part.get())
 
     def store(self) -> None:
         frame, engine, parts = self.frame, self.engine, self.parts
@@ -250,7 +267,7 @@ class _Tile:
             columns = engine.column_sites(mix.other.loops, self.first_column, self.columns)
             sites = [
                 (row | column).holding({mix.stage.target: value})
-                for row, values in zip(rows, engine.results(totals), strict=True)
+                for row, values in zip(rows, engine.results(_variables(totals)), strict=True)
                 for column, value in zip(columns, values, strict=True)
             ]
             frame.store([x for x in remaining if mix.other.loops[0] in x.loops], sites)

@@ -13,7 +13,7 @@ from opweave.dims import Size
 from opweave.lowering.gpu import shapes
 from opweave.lowering.gpu.cooperative import CooperativeMatrices
 from opweave.lowering.gpu.frame import Frame, Phases
-from opweave.lowering.gpu.rows import schedule_rows, split_reductions
+from opweave.lowering.gpu.rows import schedule_join, schedule_rows, split_reductions
 from opweave.lowering.gpu.sites import Site
 from opweave.lowering.gpu.tensor_cores import LINE, VECTOR, Warpgroups, Warps
 from opweave.lowering.gpu.tiles import Engine, MultiplyAdds, Operand
@@ -22,8 +22,8 @@ from opweave.passes.kernel import Kernel, extent_of
 from opweave.runtime.gpu.target import Target
 
 FEW = 4  # With no more rows or columns than this, a product is a few matrix-vector products.
-SPAN = 1024  # The depth that one workgroup sums, when several share a tile.
-DEEPEST = 2**15  # A longer f32 sum in one register would show its error.
+SPAN = 512  # The depth that one workgroup sums, when several share a tile.
+DEEPEST = 2**14  # A longer f32 sum in one register would show its error.
 BAND = 8  # Tiles of rows that run together, so that the cache holds their columns.
 
 
@@ -115,24 +115,28 @@ def _tilings(product: Product, target: Target) -> list[_Tiling]:
 
 
 def schedule_contraction(phases: Phases, kernel: Kernel, product: Product) -> None:
-    target, rows, depth = phases.target, extent_of(product.a.loops), extent_of(product.a.depth)
-    weights = extent_of(product.b.loops) * depth
-    if not isinstance(rows, int) and isinstance(weights, int) and weights >= 2**18:
-        # One program serves prompts and single tokens, so the rows choose at run time.
-        is_tall = dims.minimum(dims.maximum(rows - FEW, 0), 1)
-        phases.enabled = 1 - is_tall
-        schedule_rows(phases, kernel, may_split=False)
-        phases.enabled = is_tall
-    tilings = _tilings(product, target)
-    tiling = next((x for x in tilings if x.fills(target)), tilings[-1])
-    is_starved = 2 * tiling.count <= target.units and is_long(depth, 2 * SPAN)
-    if is_starved or (isinstance(depth, int) and depth > DEEPEST):
-        span = SPAN if is_starved else DEEPEST // 4
-        first, part, second = split_reductions(phases, kernel, dims.ceil_divide(depth, span))
-        _schedule(phases, first, tiling, part, span)
-        schedule_rows(phases, second, may_split=False)
-    else:
-        _schedule(phases, kernel, tiling, None, depth)
+    weights = extent_of(product.b.loops + product.b.depth)
+    # One program may serve prompts and single tokens, so the rows choose at run time.
+    is_large = isinstance(weights, int) and weights >= 2**18
+    for is_tall in phases.either(extent_of(product.a.loops), FEW) if is_large else [True]:
+        if is_tall:
+            _schedule_tiles(phases, kernel, product)
+        else:
+            schedule_rows(phases, kernel)
+
+
+def _schedule_tiles(phases: Phases, kernel: Kernel, product: Product) -> None:
+    tilings, depth = _tilings(product, phases.target), extent_of(product.a.depth)
+    tiling = next((x for x in tilings if x.fills(phases.target)), tilings[-1])
+    is_starved = 2 * tiling.count <= phases.target.units
+    span = SPAN if is_starved else DEEPEST // 4
+    for is_deep in phases.either(depth, 4 * span):
+        if is_deep:
+            first, part, second = split_reductions(phases, kernel, dims.ceil_divide(depth, span))
+            _schedule(phases, first, tiling, part, span)
+            schedule_join(phases, second)
+        else:
+            _schedule(phases, kernel, tiling, None, depth)
 
 
 def _schedule(

@@ -30,22 +30,26 @@ class Total:
     """A running reduction. A long f32 sum carries what it has rounded away, as Kahan's does."""
 
     def __init__(self, frame: Frame, how: str, initial: Reg, is_long: bool) -> None:
-        self.frame, self.how, self._total = frame, how, frame.code.variable(initial)
+        self.frame, self.how, self.variable = frame, how, frame.code.variable(initial)
         is_compensated = is_long and how == "arith.addf" and initial.element == "f32"
         self._excess = frame.code.variable(0, "f32") if is_compensated else None
 
     def get(self) -> Reg:
-        return self._total.get()
+        return self.variable.get()
+
+    def scale(self, factor: Reg) -> None:
+        for part in filter(None, [self.variable, self._excess]):
+            part.set(self.frame.code.apply("arith.mulf", part.get(), factor))
 
     def add(self, value: Reg) -> None:
         if self._excess is None:
-            return self._total.set(combine(self.how, self.get(), value))
+            return self.variable.set(combine(self.how, self.get(), value))
         before, term, excess = (
             self.frame.held(x, DType.float32) for x in (self.get(), value, self._excess.get())
         )
         after = before + (term - excess)
         excess = scalar.select(abs(after) < float("inf"), (after - before) - (term - excess), 0.0)
-        self._total.set(self.frame.scalar(after))
+        self.variable.set(self.frame.scalar(after))
         self._excess.set(self.frame.scalar(excess))
 
 

@@ -38,7 +38,7 @@ class Phases:
     ) -> None:
         self.module, self.name, self.kernel, self.target = module, name, kernel, target
         self.follows_checks = follows_checks  # Whether an earlier kernel may have failed.
-        self.enabled: Size = 1  # While this is 0 at run time, new phases are not launched.
+        self._enabled: Size = 1
         self.scratch: dict[Memory, Size] = {}  # With its offset in bytes.
         self._scratch_bytes: Size = 0
         self._phases: list[Phase] = []
@@ -47,8 +47,18 @@ class Phases:
         """Memory that passes values from one phase to the next."""
         memory = Memory(dtype, (count,))
         self.scratch[memory] = self._scratch_bytes
-        self._scratch_bytes += dims.ceil_divide(count * dtype.size_in_bytes + 1, WIDEST) * WIDEST
+        vectors = dims.ceil_divide(count * dtype.size_in_bytes + 1, WIDEST)
+        self._scratch_bytes += vectors * WIDEST * self._enabled
         return memory
+
+    def either(self, size: Size, limit: int) -> Iterator[bool]:
+        """Gives False, then True. Phases made meanwhile run only if `size > limit` is that."""
+        before, is_over = self._enabled, dims.minimum(dims.maximum(size - limit, 0), 1)
+        for answer, holds in ((False, 1 - is_over), (True, is_over)):
+            self._enabled = before * holds
+            if self._enabled != 0:
+                yield answer
+        self._enabled = before
 
     @contextmanager
     def phase(self, threads: int, runs: Size = 2) -> Iterator["Frame"]:
@@ -62,7 +72,7 @@ class Phases:
                 f"a kernel needs {needed} bytes of shared memory, "
                 f"and the device has {self.target.shared_bytes}"
             )
-        self._phases.append(Phase(name, b"", threads, needed, frame.groups * self.enabled, runs))
+        self._phases.append(Phase(name, b"", threads, needed, frame.groups * self._enabled, runs))
 
     def described(self) -> GpuKernel:
         """Its phases have no images yet."""

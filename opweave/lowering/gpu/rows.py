@@ -24,7 +24,8 @@ from opweave.runtime.gpu.target import Target
 THREADS = 256
 KEPT = 32  # Elements of a row that a thread can keep in registers.
 SPAN = 16  # Runs that a thread takes from its part of a row, when workgroups share the row.
-MOST_TRIPS = 1024
+MOST_TRIPS = 256
+LONG, LONGEST = 2**13, 2**18  # Rows of a symbolic length are tuned for each side of the first.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class _Spread:
         return dims.ceil_divide(extent_of(self.outer), self.slots * self.rows)
 
 
-def _spread(kernel: Kernel, target: Target) -> _Spread:
+def _spread(kernel: Kernel, target: Target, length: int) -> _Spread:
+    """The best for rows of about `length`."""
     inner = next(stage.inner for stage in kernel.stages if stage.inner)
     outer = tuple(loop for loop in kernel.loops if loop not in inner)
     swept = [stage for stage in kernel.stages if inner[0] in stage.loops]
@@ -55,7 +57,7 @@ def _spread(kernel: Kernel, target: Target) -> _Spread:
     by_column = closest in outer
     run = shapes.whole_run(accesses, closest, min(most, 16))
     rows, run = (run, 1) if by_column else (1, run)
-    slots, runs = shapes.typical(extent_of(outer)) // rows, shapes.typical(extent_of(inner)) // run
+    slots, runs = shapes.typical(extent_of(outer)) // rows, max(length, 1) // run
     passes = sum(bool(step.loops) for step in steps_of(kernel.stages, outer))
     fewest_slots = min(shapes.power_of_two(slots), max(16 // rows, 4)) if by_column else 1
     widest = min(target.most_threads, 512 if by_column else 1024) // fewest_slots
@@ -87,21 +89,31 @@ def split_reductions(phases: Phases, kernel: Kernel, parts: Size) -> tuple[Kerne
     return replace(kernel, stages=first), part, replace(kernel, stages=second)
 
 
-def schedule_rows(phases: Phases, kernel: Kernel, may_split: bool = True) -> None:
-    spread = _spread(kernel, phases.target)
-    span, length = spread.lanes * spread.run * SPAN, extent_of(spread.inner)
-    sweeps = [step for step in steps_of(kernel.stages, spread.outer) if step.loops]
-    is_few = shapes.typical(spread.blocks) < phases.target.units
-    if may_split and is_few and len(sweeps) == 1 and is_long(length, 2 * span):
-        if not isinstance(length, int):  # It may be far longer than is typical.
-            widest = min(THREADS, phases.target.most_threads) // spread.slots
-            spread = replace(spread, lanes=max(spread.lanes, widest))
-            span = spread.lanes * spread.run * SPAN
-        first, part, second = split_reductions(phases, kernel, dims.ceil_divide(length, span))
-        _schedule(phases, first, spread, part)
-        schedule_rows(phases, second, may_split=False)
-    else:
-        _schedule(phases, kernel, spread, None)
+def schedule_rows(phases: Phases, kernel: Kernel) -> None:
+    length = extent_of(next(stage.inner for stage in kernel.stages if stage.inner))
+    for is_over in phases.either(length, LONG):
+        guess = LONGEST if is_over else min(shapes.typical(length), LONG)
+        spread = _spread(kernel, phases.target, length if isinstance(length, int) else guess)
+        span = spread.lanes * spread.run * SPAN
+        sweeps = [step for step in steps_of(kernel.stages, spread.outer) if step.loops]
+        is_few = not isinstance(spread.blocks, int) or spread.blocks < phases.target.units
+        if is_over and is_few and len(sweeps) == 1 and is_long(length, 2 * span):
+            first, part, second = split_reductions(phases, kernel, dims.ceil_divide(length, span))
+            _schedule(phases, first, spread, part)
+            schedule_join(phases, second)
+        else:
+            _schedule(phases, kernel, spread, None)
+
+
+def schedule_join(phases: Phases, kernel: Kernel) -> None:
+    """For the second kernel of `split_reductions`."""
+    parts = extent_of(kernel.stages[0].inner)
+    _schedule(
+        phases,
+        kernel,
+        _spread(kernel, phases.target, parts if isinstance(parts, int) else 64),
+        None,
+    )
 
 
 def _schedule(phases: Phases, kernel: Kernel, spread: _Spread, part: Loop | None) -> None:
