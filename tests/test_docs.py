@@ -21,9 +21,9 @@ from opweave.errors import OpweaveError
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN = [
-    "README", "custom-kernels", "deploying", "extending", "from-jax", "from-pytorch", "ggml",
-    "graphs", "limits", "max-style", "opt-tool", "performance", "pytorch", "support", "training",
-    "transforms", "tutorial",
+    "README", "custom-kernels", "deploying", "distributed", "extending", "from-jax", "from-pytorch",
+    "ggml", "graphs", "max-style", "opt-tool", "performance", "pytorch", "training", "transforms",
+    "tutorial",
 ]  # fmt: skip
 PYTHON = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.M | re.S)
 FENCED = re.compile(r"^```.*?^```$", re.M | re.S)
@@ -66,7 +66,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each([page for page in PAGES if page.stem in RUN])
+@each(PAGES)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"`[^`]*`", "", FENCED.sub("", page.read_text("utf-8")))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
