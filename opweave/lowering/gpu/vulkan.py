@@ -54,11 +54,6 @@ class VulkanCode(Code):
     def pure(
         self, name: str, element: str, lanes: int, operands: Sequence[Reg], **attributes: Any
     ) -> Reg:
-        if (
-            name == "arith.remsi"
-        ):  # MLIR's conversion gives the most negative number's the wrong sign.
-            a, b = operands
-            return a - self.apply("arith.divsi", a, b) * b
         if name == "arith.extsi" and (operands[0].element, element) == ("i32", "i64"):
             # Mesa 22.3 miscompiles the comparison of such a result with a constant.
             return (operands[0] ^ 2**31).to("i64", "arith.extui") - 2**31
