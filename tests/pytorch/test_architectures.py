@@ -174,8 +174,9 @@ def test_outputs(name):
         assert_near(outputs(strict(model), inputs), outputs(model, inputs))
 
 
+# PyTorch itself takes minutes over the symbolic sizes of Swin's windows.
 @long
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "swin"])
 def test_outputs_at_other_sizes(name):
     model, draw = made(name)
     compiled = strict(model, dynamic=True)

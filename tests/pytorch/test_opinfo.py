@@ -58,7 +58,8 @@ def run_both(info, samples):
         return [info.op(*args, **kwargs) for args, kwargs in samples]
 
     torch._dynamo.reset()
-    with reporting() as report:
+    from_data = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    with from_data, reporting() as report:
         found = torch.compile(apply, backend="opweave", dynamic=False)(samples)
     return found, apply(samples), report
 
@@ -107,6 +108,8 @@ def tensors_in(tree):
 def test_results_match_eager(info, dtype):
     found, expected, report = run_both(info, samples_of(info, dtype))
     assert report.graphs or plain(info.name) not in LISTED, "Dynamo compiled nothing"
+    if info.name in ("topk", "kthvalue") and dtype is not torch.float32:  # Ties have no order.
+        found, expected = ([values for values, _ in pairs] for pairs in (found, expected))
     if is_random(info):
         found, expected = ([(x.shape, x.dtype) for x in tensors_in(t)] for t in (found, expected))
         assert found == expected

@@ -58,9 +58,20 @@ def _for_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
 
 
+def _linspace(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Eager mode makes the ends whole for an integer result. The decomposition skips tensors."""
+    dtype = kwargs.get("dtype")
+    if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+        args = tuple(x.long() if isinstance(x, torch.Tensor) else x for x in args)
+    return decompose(*args, **kwargs)
+
+
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = dict(decomposition_table)
+    for op, decompose in decomposition_table.items():
+        if getattr(op, "overloadpacket", None) is torch.ops.aten.linspace:
+            table[op] = functools.partial(_linspace, decompose)
     for name, function in _FOR_EACH.items():
         packet = getattr(torch.ops.aten, f"_foreach_{name}")
         overloads = (getattr(packet, overload) for overload in packet.overloads())

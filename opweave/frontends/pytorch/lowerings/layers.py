@@ -77,7 +77,7 @@ def _multi_head_attention(
 ) -> list[Value | None]:
     defaults: tuple[Any, ...] = (None, True, True, None)
     mask, need_weights, average, mask_type = rest[4:] + defaults[len(rest) - 4 :]
-    inputs = [respelled(x, q.shape) for x in (q, k, v)]
+    inputs = [respelled(x, [*q.shape[:2], rest[0].shape[1]]) for x in (q, k, v)]
     result, shares = _attend(inputs, fixed(heads), rest[:4], mask, mask_type)
     return [result, None if not need_weights else ops.mean(shares, 1) if average else shares]
 
@@ -87,6 +87,7 @@ def _encoder_layer(call: Call, x: Value, width: int, heads: int, *rest: Any) -> 
     use_gelu, norm_first, eps, gain1, shift1, gain2, shift2 = rest[4:11]
     up, up_bias, down, down_bias = rest[11:15]
     mask, mask_type = (*rest[15:], None, None)[:2]
+    x = respelled(x, [*x.shape[:2], *gain1.shape])  # PyTorch does not tie the two widths.
 
     def attend(x: Value) -> Value:
         return _attend([x] * 3, fixed(heads), rest[:4], mask, mask_type)[0]

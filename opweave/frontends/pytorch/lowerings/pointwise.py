@@ -69,7 +69,7 @@ def _sign_bit(x: Value) -> Value:
 _SAME_NAME = """
     acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma log
     log10 log1p log2 relu rsqrt sigmoid silu sin sinh sqrt tan tanh elu gelu hardsigmoid hardswish
-    hardtanh leaky_relu mish softplus ceil floor trunc
+    leaky_relu mish softplus ceil floor trunc
 """
 _UNARY: dict[Any, Formula] = {
     **{getattr(aten, name): getattr(ops, name) for name in _SAME_NAME.split()},
@@ -191,6 +191,9 @@ def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
     x = call.computed(x)
     x = x if min is None else ops.max(*promoted(call, x, min))
     return x if max is None else ops.min(*promoted(call, x, max))
+
+
+lowers(aten.hardtanh)(lambda call, x, low=-1, high=1: _clamp(call, x, low, high))
 
 
 @lowers(aten.where.self)
