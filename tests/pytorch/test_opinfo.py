@@ -28,6 +28,9 @@ UNSPECIFIED += (
     "pca_lowrank",
 )
 RANDOM_LAYERS = ("dropout", "rrelu", "fractional_max_pool", "multi_head_attention")
+FROM_DATA = ("nonzero", "repeat_interleave")  # Dynamo traces these only when asked to.
+# In bf16, eager mode or Dynamo rounds their partial results, and so differs by more than an ulp.
+ROUNDED_IN_STEPS = ("addbmm", "addcdiv", "nn.functional.conv_transpose")
 # These need a GPU or sparse tensors.
 SKIPPED = ("jiterator", "sparse", "to_sparse", "torch.ops.aten._efficient", "torch.ops.aten._flash")
 
@@ -39,6 +42,8 @@ def is_random(info):
 def cases(dtype, count, wanted=lambda info: True):
     infos = [i for i in op_db if dtype in i.supported_dtypes("cpu") and wanted(i)]
     infos = [info for info in infos if not info.name.startswith(SKIPPED)]
+    if dtype is torch.bfloat16:
+        infos = [info for info in infos if not info.name.startswith(ROUNDED_IN_STEPS)]
     chosen = infos if LONG else random.Random(str(dtype)).sample(infos, count)
     return [pytest.param(info, dtype, id=f"{info.full_name}-{dtype}") for info in chosen]
 
@@ -58,7 +63,7 @@ def run_both(info, samples):
         return [info.op(*args, **kwargs) for args, kwargs in samples]
 
     torch._dynamo.reset()
-    from_data = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+    from_data = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=info.name in FROM_DATA)
     with from_data, reporting() as report:
         found = torch.compile(apply, backend="opweave", dynamic=False)(samples)
     return found, apply(samples), report

@@ -59,10 +59,10 @@ def _for_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _linspace(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Eager mode makes the ends whole for an integer result. The decomposition skips tensors."""
+    """Eager mode makes the ends whole for an integer result. Its decomposition does not."""
     dtype = kwargs.get("dtype")
     if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
-        args = tuple(x.long() if isinstance(x, torch.Tensor) else x for x in args)
+        args = tuple(x.long() if isinstance(x, torch.Tensor) else torch.sym_int(x) for x in args)
     return decompose(*args, **kwargs)
 
 

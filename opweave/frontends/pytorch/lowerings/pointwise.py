@@ -163,6 +163,8 @@ lowers(aten.rsub)(lambda call, a, b, alpha=1: _sub(call, b, a, alpha))
 
 @lowers(aten.div, aten.true_divide.Tensor)
 def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "trunc" and call.dtype.is_half():  # Eager mode rounds the quotient first.
+        return ops.trunc(as_dtype(_div(call, a, b), call.dtype))
     divide: Any = {None: ops.div, "floor": ops.floor_divide, "trunc": _truncated_quotient}
     return divide[rounding_mode](*promoted(call, a, b))  # type: ignore[no-any-return]
 
