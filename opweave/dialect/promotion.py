@@ -223,6 +223,11 @@ def check_dtype(x: Value | TensorType, allowed: Collection[DType], what: str = "
         )
 
 
+def check_storable(x: Value, source: Value) -> None:
+    if source.dtype is not x.dtype:
+        raise DTypeError(f"cannot store {source.type} in {x.type}", "Convert it with ops.cast.")
+
+
 def check_rank(x: Value, rank: int, what: str = "") -> None:
     if x.rank != rank:
         raise ShapeError(f"{what or 'the operand'} must have rank {rank}, but is {x.type}")

@@ -1,13 +1,11 @@
 """Convolutions, each as one contraction over sliding windows."""
 
 import enum
-import numbers
-from collections.abc import Sequence
-from typing import Annotated, Any
 
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite
 from opweave.dialect.graph import producer
+from opweave.dialect.ops.spatial import PerAxis, per_axis
 from opweave.dialect.types import Shape
 from opweave.dialect.value import Value
 from opweave.dims import Size
@@ -35,28 +33,6 @@ class FilterLayout(enum.Enum):
     FCRS = "FCRS"
     FCQRS = "FCQRS"
     CFRS = "CFRS"
-
-
-def _integers(value: Any, rank: int) -> int | tuple[int, ...]:
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    listed = hasattr(value, "__len__") and getattr(value, "ndim", 1) == 1
-    if listed and all(isinstance(item, numbers.Integral) for item in value):
-        return tuple(map(int, value))
-    raise ArgumentError(f"expected an integer or one for each spatial axis, not {value!r}")
-
-
-PerAxis = Annotated[int | Sequence[int], _integers]  # One integer stands for every spatial axis.
-
-
-def per_axis(value: PerAxis, count: int, name: str, least: int = 1) -> tuple[int, ...]:
-    """`count` integers, none of them below `least`."""
-    listed = (value,) * count if isinstance(value, int) else tuple(value)
-    if len(listed) != count:
-        raise ShapeError(f"{name} needs {count} entries, not {len(listed)}")
-    if min(listed) < least:
-        raise ArgumentError(f"{name} must be at least {least}, not {value}")
-    return listed
 
 
 def _check_padding(padding: Shape, count: int) -> None:

@@ -9,34 +9,9 @@ from opweave.dialect.value import Value
 from opweave.dtypes import FLOATS, DType
 
 __all__ = [
-    "acos",
-    "acosh",
-    "asin",
-    "asinh",
-    "atan",
-    "atan2",
-    "atanh",
-    "cbrt",
-    "cos",
-    "cosh",
-    "erf",
-    "erfc",
-    "exp",
-    "exp2",
-    "exp_weight",
-    "expm1",
-    "hypot",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "rsqrt",
-    "sin",
-    "sinh",
-    "sqrt",
-    "tan",
-    "tanh",
-    "xlogy",
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf",
+    "erfc", "exp", "exp2", "exp_weight", "expm1", "hypot", "log", "log1p", "log2", "log10", "rsqrt",
+    "sin", "sinh", "sqrt", "tan", "tanh", "xlogy",
 ]  # fmt: skip
 
 

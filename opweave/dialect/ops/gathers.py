@@ -13,7 +13,7 @@ from opweave.dialect.types import Shape, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.dtypes import INTEGERS, NUMBERS, DType
-from opweave.errors import DTypeError, ShapeError
+from opweave.errors import ShapeError
 
 __all__ = ["as_positions", "embedding", "gather", "put", "take", "take_at"]
 
@@ -81,8 +81,7 @@ def put(
     """
     if _check_indices(x, indices) != updates.shape:
         raise ShapeError(f"the updates {updates.type} differ in shape from the indices")
-    if updates.dtype is not x.dtype:
-        raise DTypeError(f"cannot store {updates.type} in {x.type}", "Convert it with ops.cast.")
+    promotion.check_storable(x, updates)
     if accumulate:
         promotion.check_dtype(x, NUMBERS)
     return x.tensor_type

@@ -13,8 +13,8 @@ from typing import Any, Literal
 from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite, wrapper
-from opweave.dialect.ops.pooling_nd import SpatialSizes, along_axis, spatial_sizes
 from opweave.dialect.ops.resampling import cubic_weights
+from opweave.dialect.ops.spatial import SpatialSizes, spatial_sizes
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.dtypes import FLOATS, DType
@@ -78,7 +78,7 @@ class _Axis:
 
     def _weighted(self, positions: Value, weights: Value) -> Value:
         picked = ops.gather(self.x, _clamped(positions, self.size), self.axis)
-        return picked * along_axis(ops.convert(weights, picked.dtype), self.axis, self.x.rank)
+        return picked * ops.along_axis(ops.convert(weights, picked.dtype), self.axis, self.x.rank)
 
     def blended(self, cubic: bool) -> Value:
         pixels, step = self._grid(DType.float64)
@@ -102,7 +102,7 @@ class _Axis:
         used = (d < radius) & (positions >= 0) & (positions < self.size)
         weights = ops.where(used, weights, 0)
         terms = self._weighted(positions, weights / ops.sum(weights))
-        terms = ops.where(along_axis(used, self.axis, self.x.rank), terms, 0)
+        terms = ops.where(ops.along_axis(used, self.axis, self.x.rank), terms, 0)
         return ops.squeeze(ops.sum(terms, self.axis + 1), self.axis + 1)
 
 

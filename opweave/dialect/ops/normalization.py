@@ -125,7 +125,7 @@ def per_channel(values: Value, x: Value, axis: int, name: str) -> Value:
     promotion.check_dtype(values, FLOATS, name)
     if values.shape != [x.shape[axis]]:
         raise ShapeError(f"{name} is {values.type}, but must match axis {axis} of {x.type}")
-    return ops.reshape(values, [x.shape[axis], *[1] * (x.rank - 1 - axis)])
+    return ops.along_axis(values, axis, x.rank)
 
 
 def _channel_weights(x: Value, axis: int, **named: Value) -> list[Value]:

@@ -3,7 +3,7 @@
 from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite
-from opweave.dialect.ops.convolutions import PerAxis, per_axis
+from opweave.dialect.ops.spatial import PerAxis, per_axis
 from opweave.dialect.types import Shape
 from opweave.dialect.value import Value
 from opweave.dtypes import NUMBERS, DType, extremes

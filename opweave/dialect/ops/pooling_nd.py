@@ -2,44 +2,26 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite, with_checked_options, wrapper
 from opweave.dialect.graph import Op
-from opweave.dialect.ops.convolutions import PerAxis, per_axis
+from opweave.dialect.ops.spatial import PerAxis, SpatialSizes, per_axis
 from opweave.dialect.parameters import Axes
 from opweave.dialect.types import Shape
 from opweave.dialect.value import Value
-from opweave.dims import Dim, Size
+from opweave.dims import Size
 from opweave.dtypes import FLOATS, extremes
-from opweave.errors import ArgumentError, ShapeError
+from opweave.errors import ArgumentError
 
 __all__ = [
     "adaptive_avg_pool", "adaptive_avg_pool2d", "adaptive_max_pool", "adaptive_max_pool2d",
-    "along_axis", "avg_pool", "max_pool", "max_pool_with_indices",
+    "avg_pool", "max_pool", "max_pool_with_indices",
 ]  # fmt: skip
 
 NOWHERE = 2**62  # The place of a window's element that lies outside the image.
-
-
-def spatial_sizes(sizes: Any, rank: int) -> Shape:
-    """A size for each spatial axis. One alone stands for all."""
-    if rank < 3:
-        raise ShapeError(f"the input must be [batch, *spatial, channels], but has rank {rank}")
-    found = Shape([sizes] * (rank - 2) if isinstance(sizes, int | str | Dim) else sizes)
-    if len(found) != rank - 2:
-        raise ShapeError(f"the input has {rank - 2} spatial axes, but {found} has {len(found)}")
-    return found
-
-
-SpatialSizes = Annotated[Shape, spatial_sizes]
-
-
-def along_axis(vector: Value, axis: int, rank: int) -> Value:
-    """`vector` shaped to broadcast along `axis` of a tensor of `rank`."""
-    return ops.reshape(vector, [*vector.shape, *[1] * (rank - 1 - axis)])
 
 
 def _places(x: Value) -> Value:
@@ -177,7 +159,7 @@ def avg_pool(
             continue
         start, margin = ops.iota([total.shape[axis]], 0) * step - side, side * count_include_pad
         stop = ops.minimum(start + size, input.shape[axis] + margin)
-        counts.append(along_axis(stop - ops.maximum(start, -margin), axis, input.rank))
+        counts.append(ops.along_axis(stop - ops.maximum(start, -margin), axis, input.rank))
     divisor = divisor_override or math.prod(counts[1:], start=counts[0])
     return ops.convert(total / ops.cast(divisor, total.dtype), input.dtype)
 
@@ -197,8 +179,8 @@ def _bins(x: Value, axis: int, count: Size, fill: float) -> tuple[Value, Value]:
     start, stop = bins * size // count, ((bins + 1) * size + count - 1) // count
     positions = start + ops.iota([1, dims.ceil_divide(size, count) + 1], 1)
     picked = ops.gather(x, ops.minimum(positions, size - 1), axis)
-    inside = along_axis(positions < stop, axis, x.rank)
-    sizes = along_axis(ops.flatten(stop - start), axis, x.rank)
+    inside = ops.along_axis(positions < stop, axis, x.rank)
+    sizes = ops.along_axis(ops.flatten(stop - start), axis, x.rank)
     return ops.move_axis(ops.where(inside, picked, fill), axis + 1, -1), sizes
 
 

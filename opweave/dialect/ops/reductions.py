@@ -147,11 +147,8 @@ def _first(x: Value, best: Value, axes: tuple[int, ...]) -> Value:
         position = position * x.shape[axis] + ops.iota(x.shape, axis)
     last = dims.maximum(dims.product(x.shape[axis] for axis in axes) - 1, 0)
     found = reduce_min(ops.where((x == best) | (x != x), position, last), axes)
-    return (
-        ops.minimum(found, last)
-        if builtins.any(x.shape[i] == 0 or not isinstance(x.shape[i], int) for i in axes)
-        else found
-    )
+    may_be_empty = builtins.any(x.shape[i] == 0 or not isinstance(x.shape[i], int) for i in axes)
+    return ops.minimum(found, last) if may_be_empty else found
 
 
 @composite()

@@ -51,7 +51,7 @@ def _resampled(x: Value, axis: int, length: Size, mode: InterpolationMode) -> Va
     weights = {0: 1 - fraction, 1: fraction} if linear else cubic_weights(fraction)
     terms = [
         ops.gather(x, ops.minimum(ops.maximum(left + offset, 0), size - 1), axis)
-        * ops.reshape(ops.convert(weight, x.dtype), [length, *[1] * (x.rank - 1 - axis)])
+        * ops.along_axis(ops.convert(weight, x.dtype), axis, x.rank)
         for offset, weight in weights.items()
     ]
     return sum(terms[1:], terms[0])

@@ -36,7 +36,6 @@ def scan(
 
     Returns the last carry and the stacked `y`s. All may be nested containers, as in JAX.
     """
-
     given, carry_tree = optree.tree_flatten(init)
     inputs, input_tree = optree.tree_flatten(optree.tree_map(promotion.as_value, xs))
     trips, count, output_trees = _length(inputs, length), len(given), []

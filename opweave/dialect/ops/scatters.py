@@ -10,7 +10,7 @@ from opweave.dialect.parameters import Axis, DimParameter
 from opweave.dialect.types import Shape
 from opweave.dialect.value import Value
 from opweave.dtypes import BOOLS, NUMBERS, DType, extremes
-from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.errors import ArgumentError, ShapeError
 
 __all__ = [
     "gather_nd", "index_copy", "index_fill", "masked_scatter", "nonzero", "scatter", "scatter_add",
@@ -35,11 +35,6 @@ def _fitted(x: Value, shape: Shape, what: str) -> Value:
     if x.rank > len(shape) or not all(a == 1 or promotion.same_size(a, b) for a, b in aligned):
         raise ShapeError(f"{what} must broadcast to {shape}, which {x.type} does not")
     return promotion.conform(x, shape)
-
-
-def _check_same_dtype(x: Value, updates: Value) -> None:
-    if updates.dtype is not x.dtype:
-        raise DTypeError(f"cannot store {updates.type} in {x.type}", "Convert it with ops.cast.")
 
 
 def _store(x: Value, updates: Value, places: list[Value], accumulate: bool = False) -> Value:
@@ -143,7 +138,7 @@ def scatter(input: Value, updates: Value, indices: Value, axis: Axis = -1) -> Va
 def scatter_add(input: Value, updates: Value, indices: Value, axis: Axis = -1) -> Value:
     """`input` with each update added where `scatter` would store it. Repeated indices add up."""
     promotion.check_dtype(input, NUMBERS)
-    _check_same_dtype(input, updates)
+    promotion.check_storable(input, updates)
     places = _axis_places(input, indices, axis)
     total = _store(ops.widen(input), ops.widen(updates), places, accumulate=True)
     return ops.convert(total, input.dtype)
@@ -212,7 +207,7 @@ def scatter_reduce(
     rounds down.
     """
     promotion.check_dtype(input, NUMBERS)
-    _check_same_dtype(input, updates)
+    promotion.check_storable(input, updates)
     _check_same_rank(input, indices)
     x, indices = ops.widen(input), ops.as_positions(indices)
     updates = _fitted(ops.widen(updates), indices.shape, "the updates")
@@ -238,7 +233,7 @@ def scatter_reduce(
 def index_fill(input: Value, value: Value, indices: Value, axis: Axis = 0) -> Value:
     """`input` with the rank-0 `value` in the whole of its slices at `indices` along `axis`."""
     promotion.check_rank(value, 0, "the value")
-    _check_same_dtype(input, value)
+    promotion.check_storable(input, value)
     chosen = scatter(ops.full([input.shape[axis]], False), True, ops.flatten(indices))
     return ops.where(ops.along_axis(chosen, axis, input.rank), value, input)
 
@@ -274,7 +269,7 @@ def masked_scatter(input: Value, mask: Value, updates: Value, out_dim: DimParame
     `updates` is read flat and may have elements to spare; too few raise `ShapeError` at run time.
     """
     promotion.check_dtype(mask, BOOLS, "the mask")
-    _check_same_dtype(input, updates)
+    promotion.check_storable(input, updates)
     mask = _fitted(mask, input.shape, "the mask")
     order = ops.reshape(_number_the_true(mask, out_dim), input.shape)
     ops.require(

@@ -11,7 +11,7 @@ from opweave.dialect.types import Shape, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.dtypes import DType
-from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.errors import ArgumentError, ShapeError
 
 __all__ = ["dynamic_slice", "narrow", "row_of", "slice_op", "update_slice", "with_row"]
 
@@ -104,8 +104,7 @@ def update_slice(
     """`x` with a box replaced by `source`. It works in place if nothing reads `x` later."""
     _check_box(x, steps, starts, source.shape)
     _check_starts(starts)
-    if source.dtype is not x.dtype:
-        raise DTypeError(f"cannot store {source.type} in {x.type}", "Convert it with ops.cast.")
+    promotion.check_storable(x, source)
     return x.tensor_type
 
 

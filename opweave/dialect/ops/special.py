@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any
@@ -163,11 +164,13 @@ def erfinv(x: Scalar) -> Scalar:
     return apply("math.copysign", select(a.eq(1), math.inf, y), x)
 
 
-erfinv.derivative()(lambda d, x, out: d * (math.sqrt(math.pi) / 2 * ops.exp(out * out)))
+@erfinv.derivative()
+def _(d: Value, x: Value, out: Value) -> Value:
+    return d * (math.sqrt(math.pi) / 2 * ops.exp(out * out))
 
 
 def _products(factors: Iterable[float]) -> list[float]:
-    return list(itertools.accumulate(factors, lambda a, b: a * b, initial=1.0))
+    return list(itertools.accumulate(factors, operator.mul, initial=1.0))
 
 
 @elementwise(FLOATS)

@@ -1,20 +1,16 @@
-"""What surrounds attention in a transformer: heads, rotary positions and the masked softmax."""
+"""What surrounds attention in a transformer: heads, the masked softmax and PyTorch's signature."""
 
 import math
 from typing import Any
 
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite, with_checked_options
-from opweave.dialect.parameters import normalize_axis
 from opweave.dialect.value import Value
 from opweave.dims import Size
-from opweave.dtypes import BOOLS, FLOATS, NUMBERS, DType, extremes
+from opweave.dtypes import BOOLS, FLOATS, DType, extremes
 from opweave.errors import ArgumentError, ShapeError
 
-__all__ = [
-    "concatenate_heads", "masked_softmax", "rope", "rotate_pairs", "scaled_dot_product_attention",
-    "split_qkv_heads",
-]  # fmt: skip
+__all__ = ["concatenate_heads", "masked_softmax", "scaled_dot_product_attention", "split_qkv_heads"]
 
 
 @composite()
@@ -44,89 +40,6 @@ def concatenate_heads(input: Value) -> Value:
     if input.rank < 3:
         raise ShapeError(f"the input must be [..., heads, length, width], not {input.type}")
     return ops.flatten(ops.transpose(input, -2, -3), -2)
-
-
-def _partners(x: Value, interleaved: bool) -> Value:
-    """Each pair `(a, b)` of the last axis as `(-b, a)`."""
-    width = x.shape[-1]
-    if not interleaved:
-        first, second = ops.split(x, [width // 2, width - width // 2], -1)
-        return ops.concat([-second, first], -1)  # type: ignore[no-any-return]
-    # Two shifted views, which unlike a swap within pairs are read a vector at a time.
-    before, after = (
-        ops.narrow(ops.pad(x, [0, 0] * (x.rank - 1) + [1 - start, start]), -1, start, width)
-        for start in (0, 1)
-    )
-    return ops.where(ops.iota(x.shape, -1) & 1 == 0, -after, before)
-
-
-@composite()
-def rotate_pairs(input: Value, angles: Value, interleaved: bool = False) -> Value:
-    """Turns a pair of the last axis by each of `angles`, whose other axes broadcast to `input`.
-
-    With `n` angles, pair `i` is elements `i` and `i + n`, or if `interleaved`, `2 i` and `2 i + 1`.
-    Elements from `2 n` on stay as they are.
-    """
-    promotion.check_dtype(input, FLOATS, "the input")
-    promotion.check_dtype(angles, FLOATS, "the angles")
-    message = f"the angles {angles.type} do not fit the pairs of {input.type}"
-    outer = input.shape[:-1]
-    if (
-        not (input.rank and angles.rank)
-        or promotion.broadcast_shapes(outer, angles.shape[:-1]) != outer
-    ):
-        raise ShapeError(message)
-    width = 2 * angles.shape[-1]
-    ops.require(input.shape[-1] - width, message)
-    angles = ops.widen(angles)
-    both = ops.repeat_interleave(angles, 2, -1) if interleaved else ops.concat([angles] * 2, -1)
-    x = ops.widen(ops.narrow(input, -1, 0, width))
-    cos, sin = (ops.convert(wave(both), x.dtype) for wave in (ops.cos, ops.sin))
-    turned = ops.convert(x * cos + _partners(x, interleaved) * sin, input.dtype)
-    if width == input.shape[-1]:
-        return turned
-    return ops.concat([turned, ops.narrow(input, -1, width, input.shape[-1] - width)], -1)  # type: ignore[no-any-return]
-
-
-@with_checked_options
-def rope(
-    input: Any,
-    offset: Any = 0,
-    base: float = 10000.0,
-    rotary_dim: int | None = None,
-    interleaved: bool = False,
-    axis: int = -2,
-    positions: Any = None,
-) -> Value:
-    """Rotary position embedding of the first `rotary_dim` elements of the last axis (default: all).
-
-    At position `p`, pair `i` of `rotate_pairs` turns by `p * base ** (-2 * i / rotary_dim)`.
-    Positions count along `axis`, unless `positions` gives them in a tensor that broadcasts to all
-    axes but the last. `offset`, which may be traced, is added to them.
-    """
-    x = promotion.as_value(input)
-    if not x.rank or not 0 < base < math.inf:
-        raise ArgumentError(
-            f"needs an input with an axis and a positive base, not {x.type} and {base}"
-        )
-    width = x.shape[-1] if rotary_dim is None else rotary_dim
-    message = f"the rotary dim {width} must be even, and fit the last axis of {x.type}"
-    for slack in (width, -(width % 2), x.shape[-1] - width):
-        ops.require(slack, message)
-    if positions is None:
-        if (axis := normalize_axis(axis, x.rank)) == x.rank - 1:
-            raise ShapeError("the last axis holds the pairs, so it cannot hold the positions")
-        positions = ops.iota([x.shape[axis], *[1] * (x.rank - 2 - axis)], 0)
-    for part in (positions := promotion.as_value(positions), promotion.as_value(offset)):
-        promotion.check_dtype(part, NUMBERS, "a position")
-    # In f32, the angle at position 100,000 would be off in its third decimal.
-    columns = (ops.unsqueeze(ops.cast(part, DType.float64), -1) for part in (positions, offset))
-    # Broadcast first, so that one kernel makes the whole table.
-    places, shift, pairs = promotion.broadcast(
-        *columns, ops.cast(ops.iota([width // 2], 0), DType.float64)
-    )
-    frequencies = ops.exp(pairs * (-2 * math.log(base)) / width)
-    return rotate_pairs(x, (places + shift) * frequencies, interleaved)
 
 
 @with_checked_options

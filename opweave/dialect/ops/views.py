@@ -18,21 +18,9 @@ from opweave.dtypes import INTEGERS, DType
 from opweave.errors import ArgumentError, ShapeError
 
 __all__ = [
-    "broadcast_op",
-    "broadcast_to",
-    "flatten",
-    "move",
-    "move_axis",
-    "permute",
-    "rebind",
-    "rebind_op",
-    "reshape",
-    "reshape_op",
-    "squeeze",
-    "transfer_to",
-    "transpose",
-    "unbatched",
-    "unsqueeze",
+    "along_axis", "broadcast_op", "broadcast_to", "flatten", "move", "move_axis", "permute",
+    "rebind", "rebind_op", "reshape", "reshape_op", "squeeze", "transfer_to", "transpose",
+    "unbatched", "unsqueeze",
 ]  # fmt: skip
 
 
@@ -211,6 +199,11 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
     order = list(range(x.rank))
     order.insert(normalize_axis(destination, x.rank), order.pop(normalize_axis(source, x.rank)))
     return x if order == sorted(order) else permute(x, order)
+
+
+def along_axis(vector: Value, axis: int, rank: int) -> Value:
+    """`vector` shaped to broadcast along `axis` of a tensor of `rank`."""
+    return reshape(vector, [*vector.shape, *[1] * (rank - 1 - axis)])
 
 
 @composite()
