@@ -410,13 +410,8 @@ def unclamped(size: Size) -> Size:
         if not isinstance(atom, Clamp):
             return atom.dim
         value = unclamped(atom.value)
-        return (
-            0
-            if all(
-                c < 0 for monomial, c in terms(value).items() if monomial or isinstance(value, int)
-            )
-            else value
-        )
+        leading = (c for monomial, c in terms(value).items() if monomial or isinstance(value, int))
+        return 0 if all(c < 0 for c in leading) else value
 
     return total(product(map(resolve, monomial)) * c for monomial, c in terms(size).items())
 

@@ -25,7 +25,7 @@ def load(options: argparse.Namespace, device: str | None = None) -> Executable:
         if options.weights:
             raise ArgumentError(f"--weights is for .mlir files, and {options.file} has its own")
         return runtime.load(options.file, device)
-    from opweave.dsl import compiling, graphs, shipping
+    from opweave.dsl import compiling, replaying, shipping
 
     try:
         text = options.file.read_text("utf-8-sig")
@@ -41,7 +41,7 @@ def load(options: argparse.Namespace, device: str | None = None) -> Executable:
             f"the weight {missing[0]!r} of {options.file} was not supplied",
             f"It is not in {options.weights}." if options.weights else "Give --weights.",
         )
-    return graphs.from_function(function, weights, device or "cpu").compile()
+    return replaying.from_function(function, weights, device or "cpu").compile()
 
 
 def _weights(path: str, names: list[str]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from opweave.dialect.value import Value
 from opweave.dims import Dim, Size
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.runtime.convention import is_python_scalar
 
 Result = TypeVar("Result")
 
@@ -75,8 +76,7 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
 
 def as_argument(x: Any) -> Value:
     """`x` as a subgraph sees it: a Python number is traced, and stays weak."""
-    is_number = isinstance(x, bool | int | float) and not isinstance(x, np.generic)
-    return weaken(ops.constant(x, _natural_dtype(x))) if is_number else as_value(x)
+    return weaken(ops.constant(x, _natural_dtype(x))) if is_python_scalar(x) else as_value(x)
 
 
 def _check_kind(x: Any, dtype: DType) -> None:

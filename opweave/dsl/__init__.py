@@ -13,7 +13,7 @@ from opweave.dims import Dim
 from opweave.dsl import ops, optim
 from opweave.dsl.custom import register_callback, register_kernel
 from opweave.dsl.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
-from opweave.dsl.graphs import from_mlir, graph
+from opweave.dsl.graphs import graph
 from opweave.dsl.mapping import vmap
 from opweave.dsl.max_engine import (
     CPU,
@@ -26,6 +26,7 @@ from opweave.dsl.max_engine import (
 from opweave.dsl.max_graph import Graph
 from opweave.dsl.max_values import BufferValue, TensorValue, Weight
 from opweave.dsl.overrides import checkpoint, custom_vjp
+from opweave.dsl.replaying import from_mlir
 from opweave.dtypes import DType
 from opweave.runtime.array import Array, Buffer
 from opweave.runtime.executable import Executable

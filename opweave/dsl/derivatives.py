@@ -20,8 +20,9 @@ from opweave.dtypes import DType
 from opweave.errors import ArgumentError, DerivativeError, DTypeError, ShapeError
 from opweave.passes.autodiff.forward import push
 from opweave.passes.autodiff.reverse import linearize
+from opweave.runtime import nests
 from opweave.runtime.array import Buffer, to_numpy
-from opweave.runtime.executable import is_python_scalar
+from opweave.runtime.convention import is_python_scalar
 
 Function = Callable[..., Any]
 
@@ -33,9 +34,7 @@ def _stage(
     args, tree = flatten(tuple(primals))
     for x, (position, *path) in zip(args, tree.paths(), strict=True):
         if not x.dtype.is_float():
-            label = f"{labels[position] if labels else position}" + "".join(
-                f"[{key!r}]" for key in path
-            )
+            label = nests.label(str(labels[position] if labels else position), path)
             raise DerivativeError(
                 f"argument {label} of {name_of(fun)} is {x.type}, which has no derivative",
                 "Convert it to a float, or leave it out with argnums.",
@@ -132,9 +131,9 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 
 
 def _copy(x: Any) -> Any:
-    return (
-        x if is_python_scalar(x) else Buffer(x) if isinstance(x, Buffer) else np.array(to_numpy(x))
-    )
+    if is_python_scalar(x):
+        return x
+    return Buffer(x) if isinstance(x, Buffer) else np.array(to_numpy(x))
 
 
 def _or_zeros(cotangent: Any, output: Any) -> Any:

@@ -17,6 +17,7 @@ from opweave.dsl import ops
 from opweave.dsl.graphs import graph
 from opweave.dtypes import DType, as_dtype, compute_dtype
 from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.runtime import nests
 from opweave.runtime.array import Buffer, to_numpy
 from opweave.runtime.world import World
 
@@ -65,14 +66,10 @@ def _widened(x: Value) -> Any:
     return ops.cast(x, compute_dtype(x.dtype))
 
 
-def _label(name: str, path: tuple[Any, ...]) -> str:
-    return name + "".join(f"[{key!r}]" for key in path)
-
-
 def _check_floats(name: str, tree: Tree) -> None:
     for path, x in zip(*optree.tree_flatten_with_path(tree)[:2], strict=True):
         if not (dtype := as_dtype(x.dtype)).is_float():
-            raise DTypeError(f"{_label(name, path)} must hold floats, not {dtype}")
+            raise DTypeError(f"{nests.label(name, path)} must hold floats, not {dtype}")
 
 
 def _leaves_like(params: Tree, name: str, tree: Tree) -> list[Value]:
@@ -87,7 +84,9 @@ def _leaves_like(params: Tree, name: str, tree: Tree) -> list[Value]:
     for path, x, like in zip(paths, found, expected, strict=True):
         if not isinstance(x, Value) or x.shape != like.shape:
             given = x.type if isinstance(x, Value) else x
-            raise ShapeError(f"{_label(name, path)} is {given}, but its parameter is {like.type}")
+            raise ShapeError(
+                f"{nests.label(name, path)} is {given}, but its parameter is {like.type}"
+            )
     return found
 
 
@@ -225,7 +224,7 @@ class Optimizer(abc.ABC):
             for path, x in zip(*optree.tree_flatten_with_path(tree)[:2], strict=True):
                 if not _is_buffer(x):
                     raise ArgumentError(
-                        f"step works in place, but {_label(name, path)} is not a buffer",
+                        f"step works in place, but {nests.label(name, path)} is not a buffer",
                         "Make buffers with optim.buffers, or get new tensors from update.",
                     )
         targets: Tree = params, state

@@ -11,9 +11,10 @@ import optree
 from opweave.dialect import graph, ops, promotion
 from opweave.dialect.graph import scope
 from opweave.dialect.value import Value
-from opweave.dsl.staging import anywhere, depth, flatten, name_of, trace_block
+from opweave.dsl.staging import anywhere, depth, flatten, name_of
+from opweave.dsl.tracing import trace_block
 from opweave.errors import ArgumentError, DerivativeError
-from opweave.runtime.executable import is_python_scalar
+from opweave.runtime.convention import is_python_scalar
 
 
 def checkpoint(

@@ -14,9 +14,10 @@ from opweave.dialect.types import BufferType, TensorType, Type
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from opweave.runtime import nests
+from opweave.runtime.arguments import as_array
 from opweave.runtime.array import Array, Buffer
-from opweave.runtime.convention import WIDE
-from opweave.runtime.executable import as_array, is_python_scalar
+from opweave.runtime.convention import WIDE, is_python_scalar
 
 
 @dataclass(frozen=True)
@@ -122,10 +123,7 @@ class Parameters:
             self.positional[p] if isinstance(p, int) and p < len(self.positional) else str(p)
             for p in self._places(form)
         ]
-        return tuple(
-            names[first] + "".join(f"[{key!r}]" for key in rest)
-            for first, *rest in form.tree.paths()
-        )
+        return tuple(nests.label(names[first], rest) for first, *rest in form.tree.paths())
 
     def declared(self, form: Form) -> list[Type | None]:
         """What `inputs` says about each tensor."""
@@ -137,9 +135,8 @@ class Parameters:
             and len(entries) > len(places)
             and all(isinstance(p, int) and p < len(entries) for p in places)
         ):
-            entries = tuple(
-                entries[int(p)] for p in places
-            )  # It has entries for the static ones too.
+            # `inputs` has entries for the static arguments too.
+            entries = tuple(entries[int(p)] for p in places)
         if len(entries) != len(places):
             raise ArgumentError(
                 f"{self.name} has {len(entries)} inputs, but got {len(places)} arguments"

@@ -9,8 +9,8 @@ from typing import Any
 
 import optree
 
-from opweave.dialect import graph, promotion
-from opweave.dialect.graph import Block, scope
+from opweave.dialect import promotion
+from opweave.dialect.graph import scope
 from opweave.dialect.value import Value
 from opweave.dsl import graphs, tracing
 from opweave.errors import ArgumentError
@@ -45,20 +45,6 @@ def name_of(function: Callable[..., Any]) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
-def trace_block(
-    function: Callable[..., Any], types: Sequence[Any]
-) -> tuple[Block, optree.PyTreeSpec]:
-    """A block of what `function` does to arguments of `types`, and the structure of its results."""
-    trees = []
-
-    def flat(*args: Value) -> list[Value]:
-        values, tree = tracing.flatten_results(function(*args))
-        trees.append(tree)
-        return values
-
-    return graph.build(types, flat), trees[0]
-
-
 @dataclass
 class Staged:
     """A function that was traced apart from the graph, for a transform to emit."""
@@ -68,7 +54,7 @@ class Staged:
 
     @staticmethod
     def of(function: Callable[..., Any], types: Sequence[Any]) -> "Staged":
-        block, tree = trace_block(function, types)
+        block, tree = tracing.trace_block(function, types)
         return Staged(prepare(block), tree)
 
 

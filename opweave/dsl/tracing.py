@@ -8,7 +8,7 @@ import optree
 
 from opweave.devices import DeviceRef
 from opweave.dialect import graph, promotion, registration
-from opweave.dialect.graph import Function, WeightSource, scope
+from opweave.dialect.graph import Block, Function, WeightSource, scope
 from opweave.dialect.types import TensorType, Type
 from opweave.dialect.value import Value
 from opweave.errors import ArgumentError, DTypeError, ShapeError
@@ -85,6 +85,20 @@ def flatten_results(results: Any) -> tuple[list[Value], optree.PyTreeSpec]:
     return values, tree
 
 
+def trace_block(
+    function: Callable[..., Any], types: Sequence[Any]
+) -> tuple[Block, optree.PyTreeSpec]:
+    """A block of what `function` does to arguments of `types`, and the structure of its results."""
+    trees = []
+
+    def flat(*args: Value) -> list[Value]:
+        values, tree = flatten_results(function(*args))
+        trees.append(tree)
+        return values
+
+    return graph.build(types, flat), trees[0]
+
+
 def trace(
     name: str,
     body: Callable[..., Any],
@@ -93,15 +107,8 @@ def trace(
     recorder: Recorder,
 ) -> tuple[Function, optree.PyTreeSpec]:
     """The function that `body` computes, and the structure of its results."""
-    trees = []
-
-    def flat(*args: Value) -> list[Value]:
-        values, tree = flatten_results(body(*args))
-        trees.append(tree)
-        return values
-
     with graph.isolated(device, recorder):
-        block = graph.build(types, flat)
+        block, tree = trace_block(body, types)
     function = Function(name, block, [WeightSource((weight,)) for weight in recorder.arrays])
     registration.check_symbols(function)
-    return function, trees[0]
+    return function, tree

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import optree
 
 from opweave.dtypes import DType
 
 # The dtype in which each kind of Python scalar is passed.
 WIDE = {bool: DType.bool, int: DType.int64, float: DType.float64}
+
+
+def is_python_scalar(x: Any) -> bool:
+    return isinstance(x, bool | int | float) and not isinstance(x, np.generic)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The nesting of arguments and results, as JSON values."""
+"""The nesting of arguments and results: as JSON values, and as names for the leaves."""
 
 import collections
 from collections.abc import Iterable
@@ -83,6 +83,11 @@ def alike(a: optree.PyTreeSpec, b: optree.PyTreeSpec) -> bool:
     else:
         same = a.one_level() == b.one_level()
     return same and all(map(alike, a.children(), b.children()))
+
+
+def label(name: str, path: Iterable[Any]) -> str:
+    """A leaf of the nest `name`, as Python would index it: `params['w'][0]`."""
+    return name + "".join(f"[{key!r}]" for key in path)
 
 
 def output_names(results: optree.PyTreeSpec) -> list[str]:
