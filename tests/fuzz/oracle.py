@@ -27,7 +27,7 @@ class Expectation:
 
     @np.errstate(all="ignore")
     def run(self, reference, arguments=None):
-        args = [x.copy() for x in arguments or self.arguments]
+        args = [np.array(x) for x in arguments or self.arguments]
         return [np.asarray(x) for x in (*self.function(reference)(*args), *args)]
 
     def _widen(self):

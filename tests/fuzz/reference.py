@@ -205,7 +205,7 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "relu": computed(torch.relu, lambda x: np.maximum(x, 0), errs="exact"),
     "sign": computed(lambda x: torch.where(x != x, x, x.sign()), np.sign, errs="exact"),
     "sigmoid": computed(_sigmoid, errs="result"),
-    "gelu": computed(_gelu, finite=True),
+    "gelu": computed(_gelu, errs="absolute", finite=True),  # It adds 1 to erf, as PyTorch does.
     "silu": computed(lambda x: x * _sigmoid(x), finite=True),
     "max": _extreme(torch.maximum, torch.amax, np.maximum, np.max),
     "min": _extreme(torch.minimum, torch.amin, np.minimum, np.min),
@@ -221,7 +221,7 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "matmul": computed(torch.matmul, np.matmul, 2),
     "outer": computed(torch.outer, np.outer, 2, "result"),
     "softmax": computed(torch.softmax),
-    "logsoftmax": computed(torch.log_softmax, errs="logarithm"),
+    "logsoftmax": computed(torch.log_softmax, errs="absolute"),
     "rms_norm": computed(_rms_norm),
     "layer_norm": computed(lambda x, g, b, eps: _rms_norm(x - x.mean(-1, True), g, eps) + b),
     "attention": computed(references.attention, finite=True),
@@ -239,7 +239,7 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "qmatmul": lambda ops, encoding, _, x, blocks: ops._qmatmul(
         x, references.dequantize(encoding.name, torch.from_numpy(blocks)).numpy()
     ),
-    "_cross_entropy": computed(_cross_entropy, errs="logarithm", finite=True),
+    "_cross_entropy": computed(_cross_entropy, errs="absolute", finite=True),
     "cross_entropy": lambda ops, x, target, reduction, label_smoothing: ops._cross_entropy(
         x, target, label_smoothing
     ),

@@ -57,7 +57,7 @@ class Noise:
     def __call__(self, x, dtype, errs):
         limits = np.finfo(np.float64 if dtype == np.float64 else np.float32)
         size = np.where(np.isfinite(x), np.abs(x), 0)
-        scale = {"exact": 0, "logarithm": size + 1, "largest": size.max(initial=0)}.get(errs, size)
+        scale = {"exact": 0, "absolute": size + 1, "largest": size.max(initial=0)}.get(errs, size)
         x = x + scale * (self.rng.uniform(-1, 1, x.shape) * self.ulps * float(limits.eps))
         if (tiny := np.abs(x) < 1024 * float(limits.smallest_normal)).any():
             # A subnormal factor may be flushed, and a zero has either sign.
@@ -78,8 +78,8 @@ def computed(function, integers=None, operands=1, errs="inputs", finite=False):
     """A reference op from a PyTorch function for floats, and a NumPy one for other dtypes.
 
     The first `operands` arguments are promoted. `errs` is "exact", or what errors scale with: the
-    "result" alone, also the "inputs", and also the result's "largest" element, or 1 for a
-    "logarithm". With `finite`, the op leaves open what an infinity or a NaN gives.
+    "result" alone, also the "inputs", and also the result's "largest" element, or 1 if they are
+    "absolute". With `finite`, the op leaves open what an infinity or a NaN gives.
     """
 
     def op(reference, *args, **kwargs):
