@@ -300,6 +300,12 @@ def test_backward_passes_are_fused_and_keep_their_dtype(name, dtype, tolerance):
     assert_all_close(found, torch_vjp(reference, args, g), tolerance)
 
 
+@pytest.mark.parametrize("backward", [ops.rms_norm_backward, ops.layer_norm_backward])
+def test_a_weighted_norms_backward_op_is_one_kernel(backward):
+    args = normal((33, 70), (33, 70), 70)
+    assert len(dsl.graph(lambda *args: backward(*args)).compile(*args).kernels) == 1
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(
     "spread", [lambda w: w + np.zeros(4096, "i1"), lambda w: ops.gather(w, np.zeros(4096, int), 0)]

@@ -49,8 +49,8 @@ def softmax_backward(grad_output: Value, output: Value, axis: Axes = -1) -> Valu
     )
 
 
-def _through_weight(g: Value, x: Value, weight: Value | None) -> Value:
-    return g if weight is None else g * normalization.row_weight(x, weight, "weight")
+def _row_weight(x: Value, weight: Value | None) -> Value | None:
+    return None if weight is None else normalization.row_weight(x, weight, "weight")
 
 
 @composite(prepare=promotion.promote)
@@ -59,9 +59,7 @@ def rms_norm_backward(
 ) -> Value:
     """The gradient of `rms_norm`'s input, from that of its result. `weight` defaults to ones."""
     g, x = _widened(grad_output, input)
-    return ops.convert(
-        normalization.pull_scale(_through_weight(g, x, weight), x, epsilon), input.dtype
-    )
+    return ops.convert(normalization.pull_scale(g, x, _row_weight(x, weight), epsilon), input.dtype)
 
 
 @composite(prepare=promotion.promote)
@@ -70,5 +68,6 @@ def layer_norm_backward(
 ) -> Value:
     """The gradient of `layer_norm`'s input, from that of its result. `gamma` defaults to ones."""
     g, x = _widened(grad_output, input)
-    dx = normalization.pull_scale(_through_weight(g, x, gamma), x - ops.mean(x), epsilon)
+    gamma = _row_weight(x, gamma)
+    dx = normalization.pull_scale(g, x - ops.mean(x), gamma, epsilon)
     return ops.convert(dx - ops.mean(dx), input.dtype)

@@ -93,16 +93,18 @@ def _summed_rows(x: Value, like: Value) -> Value:
     return ops.convert(ops.reshape(ops.sum(x, range(x.rank - 1)), like.shape), like.dtype)
 
 
-def pull_scale(g: Value, x: Value, epsilon: float) -> Value:
-    """The cotangent of `x` in `x * unit_scale(x)`."""
+def pull_scale(g: Value, x: Value, weight: Value | None, epsilon: float) -> Value:
+    """The cotangent of `x` in `x * unit_scale(x) * weight`."""
     scale = _unit_scale(x, epsilon)
     unit = x * scale
+    # Emitted before the row's sum, this product would be a kernel of its own.
+    g = g if weight is None else g * weight
     return (g - unit * ops.mean(g * unit)) * scale
 
 
 def _pull_weighted(x: Value, weight: Value, g: Value, epsilon: float) -> tuple[Value, Value]:
     """The cotangents of `x` and `weight` in `x * unit_scale(x) * weight`."""
-    dx = pull_scale(g * ops.convert(weight, g.dtype), x, epsilon)
+    dx = pull_scale(g, x, ops.convert(weight, g.dtype), epsilon)
     return dx, _summed_rows(g * (x * _unit_scale(x, epsilon)), weight)
 
 
