@@ -10,10 +10,10 @@ import numpy as np
 from opweave.runtime import abi, callbacks, world
 from opweave.runtime.abi import Call, Input
 from opweave.runtime.array import Array, Buffer
+from opweave.runtime.cpython import capsule_pointer, python_function
 from opweave.runtime.machine import Library
 from opweave.runtime.plan import Plan
 from opweave.runtime.profile import Event
-from opweave.runtime.threads import python_function
 from opweave.runtime.weights import Data
 
 _SCALAR_KINDS = {float: Input.FLOAT, int: Input.INT, bool: Input.BOOL}
@@ -23,10 +23,7 @@ _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # Positions in NumPy's table of C f
 
 @functools.cache
 def _numpy_api() -> Any:
-    pointer = python_function(
-        "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-    )
-    table = pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+    table = capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
     return ctypes.cast(table, ctypes.POINTER(ctypes.c_int64))
 
 

@@ -5,10 +5,10 @@ import functools
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 from opweave.errors import ArgumentError
 from opweave.runtime.abi import LINE_WORDS, MOST_THREADS, POOL_WORDS, Pool, Worker
+from opweave.runtime.cpython import address_of, python_function
 
 _LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE")  # Set by MPICH and by Open MPI.
 SPINS = 20_000  # A few hundred microseconds: longer than Python takes between two calls.
@@ -37,15 +37,6 @@ def thread_count() -> int:
     ranks = max(int(os.environ.get(name, 1)) for name in _LOCAL_RANKS)
     share = math.ceil(min(os.cpu_count() or 1, _quota())) // ranks
     return max(min(cpus, share, MOST_THREADS), 1)
-
-
-def python_function(name: str, result: Any, *parameters: Any) -> Any:
-    """A function of CPython's C API."""
-    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
-
-
-def address_of(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def start_workers(pool: int, worker: int) -> None:

@@ -45,12 +45,12 @@ def contract(lhs: Value, rhs: Value, subscripts: str) -> TensorType:
 
 
 @contract.jvp
-def _(op: Op, left: Value | None, right: Value | None) -> Value:
-    lhs, rhs = op.operands
-    terms = [
-        op.again(a, b) for a, b in ((left, rhs), (lhs, right)) if a is not None and b is not None
-    ]
-    return sum(terms[1:], terms[0])  # type: ignore[no-any-return]
+def product_rule(op: Op, left: Value | None, right: Value | None, *_: None) -> Value:
+    """The JVP of an op that is linear in each of its first two operands."""
+    lhs, rhs, *others = op.operands
+    pairs = [(a, b) for a, b in ((left, rhs), (lhs, right)) if a is not None and b is not None]
+    terms: list[Value] = [op.again(a, b, *others) for a, b in pairs]
+    return sum(terms[1:], terms[0])
 
 
 @contract.vjp

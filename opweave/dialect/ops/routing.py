@@ -11,6 +11,7 @@ from opweave import dims, dtypes
 from opweave.dialect import ops, promotion
 from opweave.dialect.definition import composite
 from opweave.dialect.graph import Op
+from opweave.dialect.ops.contractions import product_rule
 from opweave.dialect.parameters import DimParameter
 from opweave.dialect.value import Value
 from opweave.dims import Size
@@ -82,15 +83,8 @@ def routed_outer(x: Value, y: Value, ids: Value, count: DimParameter) -> Value:
     return routes.fold(step, ops.full([count, x.shape[1], y.shape[1]], 0, x.dtype))
 
 
-def _product_rule(op: Op, left: Value | None, right: Value | None, _: None) -> Value:
-    lhs, rhs, ids = op.operands
-    pairs = [(a, b) for a, b in ((left, rhs), (lhs, right)) if a is not None and b is not None]
-    terms: list[Value] = [op.again(a, b, ids) for a, b in pairs]
-    return sum(terms[1:], terms[0])
-
-
-routed_product.jvp(_product_rule)
-routed_outer.jvp(_product_rule)
+routed_product.jvp(product_rule)
+routed_outer.jvp(product_rule)
 
 
 @routed_product.vjp

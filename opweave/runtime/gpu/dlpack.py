@@ -13,9 +13,9 @@ import numpy as np
 
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError
+from opweave.runtime.cpython import capsule_pointer
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.resident import Resident
-from opweave.runtime.threads import python_function
 
 CPU, CUDA, VULKAN = 1, 2, 7
 _UNSIGNED, _BFLOAT = 1, 4
@@ -35,10 +35,7 @@ class _Head(ctypes.Structure):
 
 
 def _head(capsule: Any) -> _Head:
-    pointer = python_function(
-        "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-    )
-    return _Head.from_address(pointer(capsule, b"dltensor"))
+    return _Head.from_address(capsule_pointer(capsule, b"dltensor"))
 
 
 def device_of(tensor: Resident) -> tuple[int, int]:
