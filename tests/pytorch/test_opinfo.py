@@ -30,7 +30,8 @@ UNSPECIFIED += (
 RANDOM_LAYERS = ("dropout", "rrelu", "fractional_max_pool", "multi_head_attention")
 FROM_DATA = ("nonzero", "repeat_interleave")  # Dynamo traces these only when asked to.
 # In bf16, eager mode or Dynamo rounds their partial results, and so differs by more than an ulp.
-ROUNDED_IN_STEPS = ("addbmm", "addcdiv", "nn.functional.conv_transpose")
+ROUNDED_IN_STEPS = ("addbmm", "addcdiv", "nn.functional.conv_transpose", "grid_sampler")
+ROUNDED_IN_STEPS += ("nn.functional.grid_sample",)
 # These need a GPU or sparse tensors.
 SKIPPED = ("jiterator", "sparse", "to_sparse", "torch.ops.aten._efficient", "torch.ops.aten._flash")
 
@@ -59,8 +60,12 @@ def samples_of(info, dtype, requires_grad=False):
 def run_both(info, samples):
     """One graph for all samples."""
 
+    # Its OpInfo wraps attention in a change of seed, which Dynamo cannot trace.
+    is_attention = info.name == "nn.functional.scaled_dot_product_attention"
+    op = torch.nn.functional.scaled_dot_product_attention if is_attention else info.op
+
     def apply(samples):
-        return [info.op(*args, **kwargs) for args, kwargs in samples]
+        return [op(*args, **kwargs) for args, kwargs in samples]
 
     torch._dynamo.reset()
     from_data = torch._dynamo.config.patch(capture_dynamic_output_shape_ops=info.name in FROM_DATA)

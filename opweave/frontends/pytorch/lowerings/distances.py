@@ -8,7 +8,7 @@ from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, fixed, positions, pulled_back
 
 
-def _lengths(differences: Value, p: Any) -> Value:
+def lengths(differences: Value, p: Any) -> Value:
     """Zeros are kept out of the powers, so that their derivative is 0 as in PyTorch."""
     sizes = ops.abs(differences)
     if fixed(p) in (0, 1, math.inf):
@@ -23,7 +23,7 @@ def _lengths(differences: Value, p: Any) -> Value:
 
 
 def _between(a: Value, b: Value, p: Any) -> Value:
-    return _lengths(ops.unsqueeze(a, -2) - ops.unsqueeze(b, -3), p)
+    return lengths(ops.unsqueeze(a, -2) - ops.unsqueeze(b, -3), p)
 
 
 def _among(x: Value, p: Any) -> Value:
@@ -33,7 +33,7 @@ def _among(x: Value, p: Any) -> Value:
     left = ops.cast(n * (n - 1) // 2 - 1 - pairs, DType.float64)
     first = n - 2 - ops.cast((ops.sqrt(8 * left + 1) - 1) / 2, DType.int64)
     second = pairs - first * (2 * n - first - 1) // 2 + first + 1
-    return _lengths(ops.gather(x, first, 0) - ops.gather(x, second, 0), p)
+    return lengths(ops.gather(x, first, 0) - ops.gather(x, second, 0), p)
 
 
 lowers(aten._cdist_forward)(lambda call, a, b, p, compute_mode: _between(a, b, p))

@@ -6,6 +6,7 @@ from typing import Any
 
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings import views
+from opweave.frontends.pytorch.lowerings.distances import lengths
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import (
     aligned,
@@ -34,6 +35,18 @@ def from_front(index: Value, size: Size) -> Value:
 @lowers(aten.embedding)
 def _embedding(call: Call, table: Value, index: Value, *options: Any, **_: Any) -> Value:
     return ops.gather(table, from_front(index, table.shape[0]), 0)
+
+
+@lowers(aten.embedding_renorm)
+def _renormalized(call: Call, table: Value, index: Value, max_norm: Any, norm_type: Any) -> Value:
+    """The rows that `index` picks are scaled down to `max_norm`, if they exceed it."""
+    rows, limit = widened(table), call.computed(max_norm)
+    norms = lengths(rows, norm_type)
+    places = ops.reshape(as_dtype(index, DType.int64), [math.prod(index.shape), 1])
+    picked = ops.scatter(
+        ops.full(norms.shape, 0, DType.int32), ops.full(places.shape, 1, DType.int32), places, 0
+    )
+    return ops.where((picked == 1) & (norms > limit), rows * (limit / (norms + 1e-7)), rows)
 
 
 @lowers(aten.index_select)
