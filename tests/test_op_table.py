@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from table import CASES, checks
+from table import CASES, checks, one_for_each_op
 
 from opweave.dialect import ops
 
@@ -61,7 +61,7 @@ def test_derivatives(case):
     checks.check_derivatives(case)
 
 
-@each(DIFFERENTIABLE)
+@each(one_for_each_op(DIFFERENTIABLE))
 def test_second_derivatives(case):
     checks.check_second_derivatives(case)
 

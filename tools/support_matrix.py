@@ -45,7 +45,7 @@ The lists are in `opweave/cli/specs`. To record a new run, give the tool one rep
 as a second one from a machine with a GPU. They replace all stored results.
 
 ```sh
-make test ARGS=--junitxml=report.xml
+OPWEAVE_LONG_TESTS=1 make test ARGS="-k 'test_values or test_ptx' --junitxml=report.xml"
 .venv/bin/python tools/support_matrix.py report.xml --ran-on vulkan "Mesa's software driver"
 ```
 """

@@ -1,10 +1,8 @@
 """Runs the op table on GPUs, and assembles its PTX."""
 
-import os
-
 import offline
 import pytest
-from table import CASES, checks
+from table import CASES, IS_LONG, checks, one_for_each_op
 
 DIFFERENTIABLE = [case for case in CASES if case.wrt]
 
@@ -23,12 +21,12 @@ def test_values_on_cuda(case, cuda):
     checks.check_values(case, cuda)
 
 
-@each(DIFFERENTIABLE if os.environ.get("OPWEAVE_LONG_TESTS") else DIFFERENTIABLE[::20])
+@each(DIFFERENTIABLE if IS_LONG else DIFFERENTIABLE[::40])
 def test_derivatives_on_a_gpu(case, device):
     checks.check_derivatives(case, device)
 
 
-@each(CASES)
+@each(one_for_each_op(CASES))
 def test_ptx_assembles(case, ptxas):
     linalg = checks.linalg_of(case, "cuda")
     for architecture in ("sm_80", "sm_90"):

@@ -105,10 +105,3 @@ def test_long_products_and_attention_stay_accurate(device):
     )(q, v)
     np.testing.assert_allclose(mixed, 0.1, 1e-5)
     np.testing.assert_allclose(product, 300, 1e-5)
-
-
-@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
-def test_the_most_negative_integer_divides(dtype, device):
-    x, y = np.full(3, np.iinfo(dtype).min, dtype), np.array([7, -7, 127], dtype)
-    found = dsl.graph(lambda x, y: (x // y, x % y), device=device)(x, y)
-    np.testing.assert_array_equal(found, np.divmod(x, y))

@@ -1,15 +1,12 @@
 """The values that PTX gives in a simulator, launched through the stand-in driver."""
 
-import os
-
 import numpy as np
 import pytest
 from programs import PROGRAMS, Program, causal, every_order
-from table import CASES, checks
+from table import CASES, IS_LONG, checks
 
 from opweave.dsl import ops
 
-IS_LONG = bool(os.environ.get("OPWEAVE_LONG_TESTS"))
 WEIGHT = np.random.default_rng(0).normal(size=(512, 136)).astype(np.float16)
 QUICK = ["tail", "layer_norm", "columns", "sort", "scatter", "scatter_add_i8", "matmul"]
 

@@ -5,6 +5,7 @@
 """
 
 import importlib
+import os
 import pkgutil
 
 CASES = [
@@ -13,3 +14,10 @@ CASES = [
     if module.name.startswith("cases_")
     for case in importlib.import_module(f"table.{module.name}").case.values()
 ]
+
+# The dearest checks take each op's last case, and all of them only in a long run.
+IS_LONG = bool(os.environ.get("OPWEAVE_LONG_TESTS"))
+
+
+def one_for_each_op(cases):
+    return cases if IS_LONG else list({case.op_name: case for case in cases}.values())
