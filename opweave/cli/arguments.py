@@ -12,10 +12,11 @@ from opweave.cli import diagnostics, pipelines
 from opweave.cli.diagnostics import DiagnosedError, Place
 from opweave.dialect import mlir
 from opweave.lowering import stages
+from opweave.lowering.gpu import backend
 from opweave.passes.registry import PASSES
 from opweave.runtime.gpu.target import TYPICAL
 
-_REGISTERED = stages  # Importing it adds every built-in pass.
+_REGISTERED = (stages, backend)  # Importing them adds every built-in pass.
 
 _SWITCHES = {
     "--split-input-file": "treat each part between '// -----' lines as a file of its own",

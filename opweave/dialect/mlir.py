@@ -62,8 +62,8 @@ def gpu_object(attribute: Any) -> bytes:
     return bytes(_mlirDialectsGPU.ObjectAttr(attribute).object)
 
 
-def load_dialect(irdl: str) -> None:
-    _mlirDialectsIRDL.load_dialects(ir.Module.parse(irdl))
+def load_dialect(irdl: Any) -> None:
+    _mlirDialectsIRDL.load_dialects(irdl)
 
 
 @functools.cache

@@ -1,7 +1,9 @@
 """Declares the ops to MLIR, with their verifiers and effects, and parses text that uses them."""
 
+import collections
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from opweave import dims
@@ -31,18 +33,34 @@ def _arity(definition: Definition[Any] | None) -> dict[str, int | None]:
     }
 
 
-def _declare(name: str) -> str:
-    definition, lines = DEFINITIONS.get(name), []
-    for kind, count in _arity(definition).items():
+def _declare(operands: int | None, results: int | None, regions: int) -> str:
+    lines = []
+    for kind, count in (("operands", operands), ("results", results)):
         names = [f"{kind}{i}" for i in range(GROUPS if count is None else count)]
         lines += [f"%{name} = irdl.any" for name in names]
         mode = "variadic " * (count is None)
         lines += [f"irdl.{kind}({', '.join(f'{n}: {mode}%{n}' for n in names)})"] * bool(names)
-    if definition and definition.region_count:
-        names = [f"region{i}" for i in range(definition.region_count)]
+    if names := [f"region{i}" for i in range(regions)]:
         lines += [f"%{name} = irdl.region" for name in names]
         lines.append(f"irdl.regions({', '.join(f'{n}: %{n}' for n in names)})")
-    return f"irdl.operation @{name} {{\n" + "\n".join(lines) + "\n}"
+    return "\n".join(lines)
+
+
+def _dialect(names: Sequence[str]) -> Any:
+    """The IRDL module. Ops of one arity are clones of the first, as parsing is the slow part."""
+    alike = collections.defaultdict(list)
+    for name in names:
+        definition = DEFINITIONS.get(name)
+        alike[*_arity(definition).values(), definition.region_count if definition else 0] += [name]
+    text = [f"irdl.operation @{same[0]} {{ {_declare(*key)} }}" for key, same in alike.items()]
+    buffer = "irdl.type @buffer { %0 = irdl.any irdl.parameters(contents: %0) }"
+    module = ir.Module.parse(f"irdl.dialect @ow {{ {buffer} {' '.join(text)} }}")
+    body = module.body.operations[0].regions[0].blocks[0]
+    for first, (_, *others) in zip([*body.operations][1:], alike.values(), strict=True):
+        for name in others:
+            clone = first.operation.clone(ip=ir.InsertionPoint(body))
+            clone.attributes["sym_name"] = ir.StringAttr.get(name)
+    return module
 
 
 class _Verifier:
@@ -121,8 +139,7 @@ class _Effects(ir.MemoryEffectsOpInterface):  # type: ignore[misc]
 @mlir.on_new_context
 def _load() -> None:
     names = [*DEFINITIONS, *KERNEL_OPS, "yield"]
-    buffer = "irdl.type @buffer { %0 = irdl.any irdl.parameters(contents: %0) }"
-    mlir.load_dialect(f"irdl.dialect @ow {{ {buffer} {' '.join(map(_declare, names))} }}")
+    mlir.load_dialect(_dialect(names))
     for name in names:
         _Effects.attach(f"ow.{name}")
         ir.DynamicOpTrait.attach(f"ow.{name}", _Verifier)

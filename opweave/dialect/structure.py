@@ -15,10 +15,9 @@ def recognize(array: Any) -> Value | None:
     if not array.size:
         return ops.full(array.shape, 0, dtype)
     bits = array.view(f"u{array.itemsize}")  # Tells -0.0 from 0.0, and makes NaN equal itself.
-    sample = np.unique(
-        bits.flat[:: max(1, array.size // 61) | 1]
-    )  # Rules out real weights at once.
-    if len(sample) == 1 and (bits == sample[0]).all():
+    # A sample rules out real weights at once.
+    sample = set(bits.flat[:: max(1, array.size // 61) | 1].tolist())
+    if len(sample) == 1 and (bits == bits.flat[0]).all():
         return ops.broadcast_to(_element(array, 0), array.shape)
     if len(sample) <= 2 and array.ndim >= 2 and array.size == np.prod(array.shape[-2:]):
         return _triangle(array, bits.reshape(array.shape[-2:]))

@@ -1,18 +1,18 @@
 """The whole pipeline, as the passes between one named stage and the next."""
 
+import importlib
 from typing import Any
 
 from opweave.errors import ArgumentError
 from opweave.lowering import expand
 from opweave.lowering.cpu import backend as cpu
-from opweave.lowering.gpu import backend as gpu
 from opweave.lowering.linalg import launches
 from opweave.passes import canonicalize, fuse
 from opweave.passes.autodiff import functions
 from opweave.passes.registry import PASSES, register_pass
 
 # Importing these adds their passes.
-_REGISTERED = (canonicalize, cpu, expand, functions, fuse, gpu, launches)
+_REGISTERED = (canonicalize, cpu, expand, functions, fuse, launches)
 
 STAGES = {"traced": [], "fused": ["canonicalize", "fuse"], "linalg": ["to-linalg"]}
 
@@ -36,5 +36,7 @@ def lower(module: Any, target: str = "cpu") -> Any:
     module = PASSES["to-linalg"](module)
     if target == "cpu":
         return PASSES["to-llvm"](PASSES["to-vector"](module))
+    # Importing it adds its passes, which a CPU's first compile need not wait for.
+    importlib.import_module("opweave.lowering.gpu.backend")
     module = PASSES["to-gpu"](module, target=target)
     return PASSES["to-spirv" if target.startswith("vulkan") else "to-nvvm"](module)
