@@ -50,9 +50,7 @@ def load(kind, name, **options):
 def tokens(name, count):
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[
-        :, :count
-    ]
+    return AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids[:, :count]
 
 
 # Each workload gives a model and a function that runs it and returns its outputs.

@@ -13,7 +13,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from opweave.dtypes import DType, extremes
 
 Index: TypeAlias = Sequence[Size]
 Operand: TypeAlias = "Scalar | float"
+Choice = TypeVar("Choice")
 
 _NO_LOOPS: frozenset[Loop] = frozenset()
 _SMALL = 2**40  # Constants below this can join index polynomials without risk of overflow.
@@ -326,6 +327,10 @@ def rarely(condition: Scalar, slow: Scalar, fast: Scalar) -> Scalar:
 def fma(a: Scalar, b: Operand, c: Operand) -> Scalar:
     """`a * b + c`, rounded once."""
     return apply("math.fma", a, b, c)
+
+
+def by_width(x: Scalar, single: Choice, double: Choice) -> Choice:
+    return single if x.dtype is DType.float32 else double
 
 
 def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:

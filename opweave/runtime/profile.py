@@ -6,11 +6,11 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from opweave import dims
 from opweave.errors import Source
+from opweave.runtime.atomic import replacing
 from opweave.runtime.plan import Launch
 
 
@@ -100,4 +100,5 @@ class Profile:
             }
             for event in self._events
         ]
-        Path(path).write_text(json.dumps({"traceEvents": events}))
+        with replacing(path) as file:
+            file.write(json.dumps({"traceEvents": events}).encode())

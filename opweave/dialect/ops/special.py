@@ -11,18 +11,14 @@ from typing import Any
 from opweave.dialect import ops
 from opweave.dialect.definition import wrapper
 from opweave.dialect.elementwise import elementwise
-from opweave.dialect.scalar import Scalar, apply, fma, polynomial, select
+from opweave.dialect.scalar import Scalar, apply, by_width, fma, polynomial, select
 from opweave.dialect.value import Value
-from opweave.dtypes import FLOATS, DType
+from opweave.dtypes import FLOATS
 from opweave.errors import ArgumentError
 
 __all__ = ["digamma", "erfinv", "i0", "i1", "lgamma", "polygamma"]
 
 _EULER = 0.5772156649015329
-
-
-def _by_width(x: Scalar, single: int, double: int) -> int:
-    return single if x.dtype is DType.float32 else double
 
 
 def _check_order(order: int, most: int) -> None:
@@ -60,7 +56,7 @@ def _zeta_less_one(s: int, cut: int = 16) -> float:
 
 def _lgamma_from_two(t: Scalar) -> Scalar:
     """`lgamma(2 + t)` for `abs(t) <= 1 / 2`, by its Taylor series."""
-    series = [(-1) ** k * _zeta_less_one(k) / k for k in range(2, _by_width(t, 13, 27))]
+    series = [(-1) ** k * _zeta_less_one(k) / k for k in range(2, by_width(t, 13, 27))]
     return t * polynomial(t, [1 - _EULER, *series])
 
 
@@ -84,7 +80,7 @@ def lgamma(x: Scalar) -> Scalar:
         factors = select(whole > k, factors * (t + k), factors)
     log = apply("math.log", select(a < far, factors, a))
     near = _lgamma_from_two(t) + select(whole < 2, -log, log)
-    rest = polynomial(1 / (a * a), _corrections(-1, _by_width(x, 2, 8))) / a
+    rest = polynomial(1 / (a * a), _corrections(-1, by_width(x, 2, 8))) / a
     stirling = fma(a - 0.5, log - 1, rest + (math.log(math.tau) - 1) / 2)
     direct = select(a < far, near, stirling)
     wave = abs(apply("math.sin", t * math.pi) * a) / math.pi
@@ -97,11 +93,11 @@ lgamma.derivative()(lambda d, x, out: d * digamma(x))
 
 def _polygamma_of_positive(n: int, x: Scalar) -> Scalar:
     """The recurrence moves `x` up until the asymptotic series holds."""
-    shift = _by_width(x, 5, 10) + n // 2
+    shift = by_width(x, 5, 10) + n // 2
     # A root of the factorial goes into each base, where it cannot underflow too soon.
     root = math.pow(math.factorial(n), 1 / (n + 1))
     far, z = x + shift, 1 / ((x + shift) * (x + shift))
-    series = [c / math.factorial(n) for c in _corrections(n, _by_width(x, 4, 9))]
+    series = [c / math.factorial(n) for c in _corrections(n, by_width(x, 4, 9))]
     rest = 0.5 + polynomial(z, series) / far
     if n:
         total = _power(root / far, n) * root * (1 / n + rest / far)
@@ -156,7 +152,7 @@ def erfinv(x: Scalar) -> Scalar:
     log = -apply("math.log1p", -a * a)
     b = 2 / (math.pi * shape) - log / 2
     y = apply("math.sqrt", log / shape / (apply("math.sqrt", b * b + log / shape) + b))
-    for _ in range(_by_width(x, 1, 2)):
+    for _ in range(by_width(x, 1, 2)):
         miss = select(a < 0.5, a - apply("math.erf", y), apply("math.erfc", y) - (1 - a))
         u, z = miss * apply("math.exp", y * y) * (math.sqrt(math.pi) / 2), y * y
         # The Taylor series of the inverse about erf(y).
@@ -177,12 +173,12 @@ def _products(factors: Iterable[float]) -> list[float]:
 def bessel_i(x: Scalar, order: int) -> Scalar:
     """The modified Bessel function of the first kind."""
     _check_order(order, 8)  # Beyond this, the asymptotic series cancels.
-    a, cut = abs(x), _by_width(x, 10, 20) + order**2 // 8
+    a, cut = abs(x), by_width(x, 10, 20) + order**2 // 8
     # In powers of (x / 8) ** 2, whose coefficients stay within the range of f32.
-    series = _products(16 / (k * (k + order)) for k in range(1, cut + _by_width(x, 7, 16)))
+    series = _products(16 / (k * (k + order)) for k in range(1, cut + by_width(x, 7, 16)))
     near = polynomial((a * 0.125) * (a * 0.125), series)
     near = near * _power(a * (0.5 / math.factorial(order) ** (1 / max(order, 1))), order)
-    terms = range(1, _by_width(x, 10, 26) + order)
+    terms = range(1, by_width(x, 10, 26) + order)
     asymptotic = _products(((2 * k - 1) ** 2 - 4 * order**2) / (8 * k * cut) for k in terms)
     root = apply("math.exp", a * 0.5)  # Its square overflows before the result does.
     far = root * (polynomial(cut / a, asymptotic) / apply("math.sqrt", a * math.tau)) * root

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from opweave.dialect.scalar import Scalar, fma, polynomial, select
+from opweave.dialect.scalar import Scalar, by_width, fma, polynomial, select
 from opweave.lowering.elementary.coefficients import ERF, ERFC
 from opweave.lowering.elementary.exponential import exp_of_sum, saturating_expm1, scale
-from opweave.lowering.elementary.floats import by_width, clamp, copysign, exact_product
+from opweave.lowering.elementary.floats import clamp, copysign, exact_product
 
 
 def erf(x: Scalar) -> Scalar:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from opweave.dialect.scalar import Scalar, fma, polynomial, select
+from opweave.dialect.scalar import Scalar, by_width, fma, polynomial, select
 from opweave.lowering.elementary.coefficients import EXP, LN2
-from opweave.lowering.elementary.floats import by_width, clamp, copysign, format_of
+from opweave.lowering.elementary.floats import clamp, copysign, format_of
 
 
 def exp_limit(x: Scalar) -> float:

@@ -45,10 +45,6 @@ def format_of(x: Scalar) -> Format:
     return _FORMATS[x.dtype]
 
 
-def by_width(x: Scalar, single: float, double: float) -> float:
-    return single if x.dtype is DType.float32 else double
-
-
 def clamp(x: Scalar, low: float | None = None, high: float | None = None) -> Scalar:
     """Keeps NaN, and is one instruction per bound."""
     x = x if low is None else select(x < low, low, x)

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 
-from opweave.dialect.scalar import Scalar, constant, fma, select
+from opweave.dialect.scalar import Scalar, by_width, constant, fma, select
 from opweave.lowering.elementary.coefficients import HALF_PI, TWO_OVER_PI, TWO_OVER_PI_BITS
-from opweave.lowering.elementary.floats import by_width, format_of
+from opweave.lowering.elementary.floats import format_of
 
 _WINDOW = 3  # Words of 2 / pi: enough for the float that lies closest to a multiple of pi / 2.
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from opweave.dialect import scalar
 from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
-from opweave.dtypes import DType
+from opweave.dtypes import DType, compute_dtype
 from opweave.lowering.arithmetic import register_type
 from opweave.lowering.builder import Variable
 from opweave.lowering.gpu import shapes
@@ -92,7 +92,7 @@ class Engine(abc.ABC):
         ]
 
     def results(self, totals: Totals) -> list[list[Scalar]]:
-        dtype = DType.float32 if self.dtype.is_half() else self.dtype
+        dtype = compute_dtype(self.dtype)
         return [[self.frame.held(x.get(), dtype) for x in row] for row in totals]
 
     def row_sites(self, loops: Sequence[Loop], start: Size) -> list[Site]:

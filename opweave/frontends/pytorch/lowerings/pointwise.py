@@ -142,20 +142,16 @@ lowers(aten.isinf)(lambda call, x: _on_numbers(ops.is_inf)(x))
 lowers(aten.signbit)(lambda call, x: _sign_bit(x))
 
 
-def _scaled(call: Call, x: Value, factor: Any) -> Value:
-    return x if not isinstance(factor, Value) and factor == 1 else x * call.computed(factor)
-
-
 @lowers(aten.add)
 def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = promoted(call, a, b)
-    return ops.add(a, _scaled(call, b, alpha))
+    return ops.add(a, call.scaled(b, alpha))
 
 
 @lowers(aten.sub)
 def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = promoted(call, a, b)
-    return ops.sub(a, _scaled(call, b, alpha))
+    return ops.sub(a, call.scaled(b, alpha))
 
 
 lowers(aten.rsub)(lambda call, a, b, alpha=1: _sub(call, b, a, alpha))

@@ -16,18 +16,14 @@ def _matmul(call: Call, a: Value, b: Value, out_dtype: Any = None) -> Value:
     return ops.matmul(call.computed(a), call.computed(b))
 
 
-def _times(call: Call, x: Value, factor: Any) -> Value:
-    return x if not isinstance(factor, Value) and factor == 1 else x * call.computed(factor)
-
-
 @lowers(aten.addmm, aten.baddbmm, aten.addmv, aten.addbmm)
 def _add_product(call: Call, x: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     product = _matmul(call, a, b)
     product = ops.sum(product, 0) if product.rank > len(call.shape) else product
-    product = _times(call, respelled(product, call.shape), alpha)
+    product = call.scaled(respelled(product, call.shape), alpha)
     if not isinstance(beta, Value) and beta == 0:  # Then not even a NaN in `x` counts.
         return product
-    return product + _times(call, aligned(call.computed(x), call.shape), beta)
+    return product + call.scaled(aligned(call.computed(x), call.shape), beta)
 
 
 @lowers(aten._trilinear)

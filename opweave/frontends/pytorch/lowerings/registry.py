@@ -99,6 +99,10 @@ class Call:
         """An operand in the dtype that the result is computed in."""
         return as_dtype(x, wide(self.dtype))
 
+    def scaled(self, x: Value, factor: Any) -> Value:
+        """`x` times an argument such as `alpha`, which is usually 1."""
+        return x if not isinstance(factor, Value) and factor == 1 else x * self.computed(factor)
+
     def fitted(self, x: Any) -> Value:
         """`x` with the result's dtype, broadcast to its shape."""
         return broadcast(as_dtype(x, self.dtype), self.shape)
