@@ -1,6 +1,5 @@
 """Declares the ops to MLIR, with their verifiers and effects, and parses text that uses them."""
 
-import collections
 import itertools
 import re
 from collections.abc import Sequence
@@ -48,10 +47,11 @@ def _declare(operands: int | None, results: int | None, regions: int) -> str:
 
 def _dialect(names: Sequence[str]) -> Any:
     """The IRDL module. Ops of one arity are clones of the first, as parsing is the slow part."""
-    alike = collections.defaultdict(list)
+    alike: dict[tuple[Any, ...], list[str]] = {}
     for name in names:
         definition = DEFINITIONS.get(name)
-        alike[*_arity(definition).values(), definition.region_count if definition else 0] += [name]
+        key = *_arity(definition).values(), definition.region_count if definition else 0
+        alike.setdefault(key, []).append(name)
     text = [f"irdl.operation @{same[0]} {{ {_declare(*key)} }}" for key, same in alike.items()]
     buffer = "irdl.type @buffer { %0 = irdl.any irdl.parameters(contents: %0) }"
     module = ir.Module.parse(f"irdl.dialect @ow {{ {buffer} {' '.join(text)} }}")
