@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+# pip compiles what it copies, but not an editable install.
+BYTECODE := $(BIN)/python -m compileall -q opweave
 
 .PHONY: demo test fuzz lint bench
 
@@ -31,10 +33,12 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(INSTALL) -e .
+	$(BYTECODE)
 	@touch $@
 
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/pip
 	$(INSTALL) -e ".[test]"
+	$(BYTECODE)
 	@touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-bench: benchmarks/requirements.txt $(VENV)/.installed

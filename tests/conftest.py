@@ -1,6 +1,11 @@
+import gc
 import os
 import tempfile
 
 # Tests neither read nor fill the user's cache. Subprocesses inherit this folder.
 _cache = tempfile.TemporaryDirectory(prefix="opweave-tests-")
 os.environ["OPWEAVE_CACHE_DIR"] = _cache.name
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Collections need not walk PyTorch's objects.

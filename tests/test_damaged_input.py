@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xxhash
+from effort import LONG
 from mutations import mutated_json, mutated_text
 
 from opweave import dims, dsl, runtime
@@ -19,7 +20,7 @@ from opweave.errors import OpweaveError
 from opweave.runtime.saved import container
 
 TESTS = Path(__file__).parent
-SCALE = 40 if os.environ.get("OPWEAVE_LONG_TESTS") else 1
+SCALE = 40 if LONG else 1
 
 
 def seeded(count):

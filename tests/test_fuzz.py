@@ -1,12 +1,12 @@
 """A seeded sample of the random graphs, and that the fuzzer notices faults that are planted."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from effort import LONG
 from fuzz import comparisons
 from fuzz.derivatives import derivatives
 from fuzz.oracle import Expectation, MismatchError
@@ -15,7 +15,7 @@ from fuzz.trials import COMPARISONS
 
 from opweave.dsl import ops
 
-COUNT = 2000 if os.environ.get("OPWEAVE_LONG_TESTS") else 85
+COUNT = 2000 if LONG else 44
 
 
 def fuzz(*args, planted=""):

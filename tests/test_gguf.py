@@ -3,13 +3,13 @@
 import functools
 import io
 import json
-import os
 import re
 from pathlib import Path
 
 import lora
 import numpy as np
 import pytest
+from effort import long
 from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, dequantize
 from numpy.testing import assert_allclose
 
@@ -84,7 +84,7 @@ def test_logits_are_llama_cpps_at_once_and_a_token_at_a_time(path, noise):
     assert_allclose(log_softmax(singly), want, atol=noise)
 
 
-@pytest.mark.skipif(not os.environ.get("OPWEAVE_LONG_TESTS"), reason="it compiles for long")
+@long
 @pytest.mark.parametrize("device", ["vulkan", "cuda"])
 @each_file
 def test_logits_are_llama_cpps_on_a_gpu(path, device):

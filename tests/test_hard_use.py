@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from effort import long
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl, runtime
@@ -21,7 +22,6 @@ from opweave.dsl import DType, TensorType, compiling, ops
 from opweave.errors import IRError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
-long = pytest.mark.skipif(not os.environ.get("OPWEAVE_LONG_TESTS"), reason="a long test")
 W = np.arange(64 * 64, dtype=np.float32).reshape(64, 64) % 5
 
 

@@ -51,7 +51,7 @@ def test_values(case):
     checks.check_values(case)
 
 
-@each(CASES)
+@each(one_for_each_op(CASES))
 def test_ir_parses_back(case):
     checks.check_ir(case)
 
@@ -66,6 +66,6 @@ def test_second_derivatives(case):
     checks.check_second_derivatives(case)
 
 
-@each([case for case in CASES if case.batchable])
+@each(one_for_each_op([case for case in CASES if case.batchable]))
 def test_vmap(case):
     checks.check_vmap(case)

@@ -15,12 +15,12 @@ def images(linalg, target):
     return [phase.image for kernel in program.gpu_kernels for phase in kernel.phases]
 
 
-def assemble(ptxas, entries):
+def assemble(ptxas, entries, effort=3):
     """What ptxas says of some PTX for one architecture. They go as one file, which is quicker."""
     head, _, _ = (texts := [entry.decode() for entry in entries])[0].partition(".address_size 64")
     bodies = "".join(text.partition(".address_size 64")[2] for text in texts)
     architecture = re.search(r"^\.target (\w+)", head, re.MULTILINE)[1]
-    command = [ptxas, f"-arch={architecture}", "--verbose", "-o", os.devnull, "-"]
+    command = [ptxas, f"-arch={architecture}", f"-O{effort}", "--verbose", "-o", os.devnull, "-"]
     source = f"{head}.address_size 64{bodies}"
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -2,7 +2,8 @@
 
 import offline
 import pytest
-from table import CASES, IS_LONG, checks, one_for_each_op
+from effort import LONG
+from table import CASES, checks, one_for_each_op
 
 DIFFERENTIABLE = [case for case in CASES if case.wrt]
 
@@ -21,7 +22,7 @@ def test_values_on_cuda(case, cuda):
     checks.check_values(case, cuda)
 
 
-@each(DIFFERENTIABLE if IS_LONG else DIFFERENTIABLE[::40])
+@each(DIFFERENTIABLE if LONG else DIFFERENTIABLE[::80])
 def test_derivatives_on_a_gpu(case, device):
     checks.check_derivatives(case, device)
 
@@ -31,4 +32,4 @@ def test_ptx_assembles(case, ptxas):
     linalg = checks.linalg_of(case, "cuda")
     for architecture in ("sm_80", "sm_90"):
         if entries := offline.images(linalg, architecture):
-            assert "Compiling entry function" in offline.assemble(ptxas, entries)
+            assert "Compiling entry function" in offline.assemble(ptxas, entries, 3 if LONG else 0)

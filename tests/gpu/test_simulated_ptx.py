@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+from effort import LONG
 from programs import PROGRAMS, Program, causal, every_order
-from table import CASES, IS_LONG, checks
+from table import CASES, checks
 
 from opweave.dsl import ops
 
 WEIGHT = np.random.default_rng(0).normal(size=(512, 136)).astype(np.float16)
 QUICK = ["tail", "layer_norm", "columns", "sort", "scatter", "scatter_add_i8", "matmul"]
+QUICK_TENSOR_CORES = ["smallest", "wide", "unaligned", "convolution", "attention"]
 
 # Each with a count of multiprocessors at which the compiler picks another tile.
 TENSOR_CORES = {
@@ -31,13 +33,13 @@ def simulated(driver):
     return "cuda"
 
 
-@pytest.mark.parametrize("name", PROGRAMS if IS_LONG else QUICK)
+@pytest.mark.parametrize("name", PROGRAMS if LONG else QUICK)
 def test_a_simulated_schedule(name, simulated):
     PROGRAMS[name].check(simulated)
 
 
 @pytest.mark.parametrize("major", [8, 9], ids=["mma", "wgmma"])
-@pytest.mark.parametrize("name", TENSOR_CORES)
+@pytest.mark.parametrize("name", TENSOR_CORES if LONG else QUICK_TENSOR_CORES)
 def test_simulated_tensor_cores(name, major, driver, simulated):
     program, units = TENSOR_CORES[name]
     driver.attributes |= {"COMPUTE_CAPABILITY_MAJOR": major, "MULTIPROCESSOR_COUNT": units}
@@ -45,6 +47,6 @@ def test_simulated_tensor_cores(name, major, driver, simulated):
     assert any("mma" in launch.function.ptx for launch in driver.launches)
 
 
-@pytest.mark.parametrize("case", CASES if IS_LONG else CASES[::25], ids=lambda case: case.id)
+@pytest.mark.parametrize("case", CASES if LONG else CASES[::25], ids=lambda case: case.id)
 def test_simulated_values(case, simulated):
     checks.check_values(case, simulated)

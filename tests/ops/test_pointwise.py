@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from table.harness import LONG
+from effort import LONG, long
 from torch.nn import functional
 
 from opweave import dsl
@@ -62,7 +62,7 @@ def test_special_values(name, dtype):
     assert_close(got, reference(name)(*torch.tensor(xs)), dtype, xs)
 
 
-@pytest.mark.skipif(not LONG, reason="set OPWEAVE_LONG_TESTS=1")
+@long
 @pytest.mark.parametrize("name", UNARY + BINARY)
 def test_derivatives_at_kinks_and_far_out(name):
     """Wherever the value and PyTorch's derivative are finite."""

@@ -5,8 +5,9 @@ import random
 import numpy as np
 import pytest
 import torch
+from effort import LONG
 from table.cases_images import channels_first
-from table.harness import LONG, as_list
+from table.harness import as_list
 from torch.nn import functional
 
 from opweave import dsl, errors

@@ -3,16 +3,14 @@
 By default only one model's gradients are checked. OPWEAVE_LONG_TESTS=1 runs the rest.
 """
 
-import os
-
 import pytest
 import torch
 import transformers
+from effort import LONG, long
 from torch import nn
 from torch.testing import assert_close
 from torch.utils import _pytree
 
-LONG = os.environ.get("OPWEAVE_LONG_TESTS") == "1"
 WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 SMALL = WIDTHS | {"num_hidden_layers": 1}
 WORDS = {"vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -130,7 +128,6 @@ MODELS = {
     "gru": (lambda: Layer(nn.GRU(16, 8, batch_first=True)), sequence),
     "transformer": (lambda: Layer(nn.Transformer(16, 2, 1, 1, 24, batch_first=True), 2), sequence),
 }
-long = pytest.mark.skipif(not LONG, reason="set OPWEAVE_LONG_TESTS=1")
 
 
 @pytest.fixture(autouse=True)

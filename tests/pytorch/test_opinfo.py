@@ -3,18 +3,17 @@
 By default a few ops are drawn by seed. OPWEAVE_LONG_TESTS=1 runs them all, on more samples.
 """
 
-import os
 import random
 
 import pytest
 import torch
+from effort import LONG
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree
 
 from opweave.cli.support import read_list
 from opweave.frontends.pytorch import reporting
 
-LONG = os.environ.get("OPWEAVE_LONG_TESTS") == "1"
 SAMPLES = 6 if LONG else 3
 
 # Their elements are unspecified or random, so only types, shapes and strides are compared.

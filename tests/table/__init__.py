@@ -5,8 +5,9 @@
 """
 
 import importlib
-import os
 import pkgutil
+
+from effort import LONG
 
 CASES = [
     case
@@ -15,9 +16,7 @@ CASES = [
     for case in importlib.import_module(f"table.{module.name}").case.values()
 ]
 
-# The dearest checks take each op's last case, and all of them only in a long run.
-IS_LONG = bool(os.environ.get("OPWEAVE_LONG_TESTS"))
-
 
 def one_for_each_op(cases):
-    return cases if IS_LONG else list({case.op_name: case for case in cases}.values())
+    """The dearest checks take each op's last case, and all of them only in a long run."""
+    return cases if LONG else list({case.op_name: case for case in cases}.values())

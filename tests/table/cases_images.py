@@ -1,9 +1,10 @@
 """PyTorch's convolutions, pools, norms and resampling. References see their channels first."""
 
+from effort import LONG
 from torch.nn import functional
 
 from opweave.dsl import ops
-from table.harness import LONG, Table, as_list, f32, ints, normal, op, uniform
+from table.harness import Table, as_list, f32, ints, normal, op, uniform
 
 case = Table()
 IMAGE, WIDE = normal(2, 5, 7, 3), normal(2, 5, "k", 3)

@@ -2,11 +2,12 @@
 
 import numpy as np
 import torch
+from effort import LONG
 from torch.nn import functional
 
 from opweave import dsl
 from opweave.dsl import ops
-from table.harness import LONG, Table, bools, f32, given, i32, inf, ints, nan, normal, op, uniform
+from table.harness import Table, bools, f32, given, i32, inf, ints, nan, normal, op, uniform
 
 case = Table()
 X, WIDE = normal(19), normal(37, scale=4)

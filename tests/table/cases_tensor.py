@@ -1,9 +1,10 @@
 """PyTorch's reductions, reorderings, scatters, products and losses."""
 
 import torch
+from effort import LONG
 from torch.nn import functional
 
-from table.harness import LONG, Table, distinct, f32, ints, normal, op
+from table.harness import Table, distinct, f32, ints, normal, op
 
 case = Table()
 X, TIES = normal("n", "k"), ints(-2, 3, 4, 7, dtype=f32)

@@ -1,9 +1,10 @@
 """Rotary positions, heads, the masked softmax and the fused backward ops."""
 
 import torch
+from effort import LONG
 from torch.nn import functional
 
-from table.harness import LONG, Table, ints, normal, op
+from table.harness import Table, ints, normal, op
 
 case = Table()
 X = normal("n", 19)

@@ -1,6 +1,5 @@
 """Case format, seeded inputs, PyTorch evaluation and the comparison rule."""
 
-import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,6 @@ f16, f32, f64 = np.float16, np.float32, np.float64
 i8, i16, i32, i64, u8 = np.int8, np.int16, np.int32, np.int64, np.uint8
 inf, nan = float("inf"), float("nan")
 
-LONG = os.environ.get("OPWEAVE_LONG_TESTS") == "1"  # Whether to run the slow checks too.
 TOLERANCE = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-11}
 GRADIENT_SLACK = 5
 # A case with symbolic dims is compiled once and run at each of these sizes.
