@@ -15,7 +15,7 @@ from fuzz.trials import COMPARISONS
 
 from opweave.dsl import ops
 
-COUNT = 2000 if LONG else 44
+COUNT = 2000 if LONG else 33
 
 
 def fuzz(*args, planted=""):

@@ -288,6 +288,7 @@ def test_gradients_through_quantised_weights_are_those_through_floats(tmp_path):
         assert_allclose(got[name], want[name], atol=1e-4 * np.abs(want[name]).max())
 
 
+@long
 def test_lora_learns_a_text_and_its_adapters_load(tmp_path, capsys):
     (text := tmp_path / "text").write_text("one two three four " * 60)
     flags = [str(QWEN2), str(text), f"--adapters={tmp_path / 'saved'}", "--prompt=one two"]

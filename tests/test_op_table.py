@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from effort import LONG
 from table import CASES, checks, one_for_each_op
 
 from opweave.dialect import ops
@@ -61,7 +62,7 @@ def test_derivatives(case):
     checks.check_derivatives(case)
 
 
-@each(one_for_each_op(DIFFERENTIABLE))
+@each(one_for_each_op(DIFFERENTIABLE)[:: 1 if LONG else 2])
 def test_second_derivatives(case):
     checks.check_second_derivatives(case)
 

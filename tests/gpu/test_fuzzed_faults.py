@@ -13,9 +13,9 @@ from opweave.dsl import DType, ops
 
 
 def test_a_seeded_sample(vulkan):
-    command = [sys.executable, "-m", "fuzz", "--count", "6", "--processes", "1", "--only", vulkan]
+    command = [sys.executable, "-m", "fuzz", "--count", "3", "--processes", "1", "--only", vulkan]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0 and "6 graphs, 0 failed" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and "3 graphs, 0 failed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import offline
 import pytest
+from effort import LONG
 from programs import LARGE, PROGRAMS
 
 from opweave import dsl
@@ -16,6 +17,7 @@ from opweave.runtime.gpu.target import TYPICAL
 VULKAN = TYPICAL["vulkan"]
 # The least that Vulkan allows, with the features that these programs need.
 SMALLEST = replace(VULKAN, subgroup=1, most_threads=128, shared_bytes=2**14, fuses_fma=False)
+SLOW_TO_COMPILE = ["matmul_f16", "attention_gradients_f16"]
 
 
 def images(program, target):
@@ -24,6 +26,8 @@ def images(program, target):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_schedule_gives_the_cpus_results(name, device):
+    if name in SLOW_TO_COMPILE and open_gpu(device).target.cuts_loops and not LONG:
+        pytest.skip("a software driver takes long: set OPWEAVE_LONG_TESTS=1")
     PROGRAMS[name].check(device)
 
 
