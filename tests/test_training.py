@@ -14,7 +14,6 @@ import optree
 import pytest
 import torch
 import train_gpt
-from effort import long
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl
@@ -313,7 +312,6 @@ def test_the_gpt_follows_its_pytorch_twin():
     assert run.train_step.cache_info()[:2] == (49, 1)
 
 
-@long
 def test_a_resumed_bf16_gpt_with_dropout_continues_exactly(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(TEXT)
     checkpoint = tmp_path / "checkpoint.safetensors"
