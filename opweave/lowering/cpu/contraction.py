@@ -16,7 +16,14 @@ from opweave.dims import Size
 from opweave.lowering.arithmetic import memory_type
 from opweave.lowering.builder import Reg, Word
 from opweave.lowering.cpu.frame import DEPTH, Frame, sum_type
-from opweave.lowering.cpu.microkernel import Product, lanes_of, most_rows, multiply, within_tile
+from opweave.lowering.cpu.microkernel import (
+    LINE,
+    Product,
+    lanes_of,
+    most_rows,
+    multiply,
+    within_tile,
+)
 from opweave.lowering.cpu.tile import Tile
 from opweave.lowering.loops import merge_loops, new_loop, stride
 from opweave.lowering.steps import Step, is_contraction, is_long
@@ -24,7 +31,8 @@ from opweave.passes.kernel import Kernel, Stage, extent_of, offset_of
 
 MOST_BLOCK_ROWS = 1024
 FEWEST_TASKS = 8
-LINE = 64
+UNCACHED = 2**16  # Elements of a matrix that is too large to stay in the level 1 cache.
+FROM_CACHE, FROM_MEMORY = 512, 2048  # The bytes by which a prefetch must lead.
 
 
 def _row_loops(stage: Stage, vectors: Scalar) -> list[Loop]:
@@ -184,6 +192,11 @@ class _Contraction:
             packed,
         )
         self.row, self.summed = product.row, product.stage.inner
+        self.tallest = most_rows(
+            self.frame.machine, tile.block // lanes_of(self.frame.machine, product.stage)
+        )
+        # Whether several register tiles read each block of the panel.
+        self.tiles_share = self.row is not None and is_long(self.row.extent, self.tallest)
         self.epilogue = Step((self.row,) if self.row else (), epilogue)
         self.cut, self.step = _depth_blocks(self.summed)
         self.in_blocks = self.cut > 0 or is_long(self.summed[0].extent, self.step)
@@ -233,6 +246,9 @@ class _Contraction:
 
         ahead = self._prefetcher(ranges)
         product = self.product if self.direct else self._pack(ranges)
+        is_panel = self.packed or not self.direct
+        if is_panel and is_long(extent_of([*self.summed, self.tile.lane]), UNCACHED):
+            product = replace(product, ahead=FROM_CACHE if self.tiles_share else FROM_MEMORY)
         multiply(self.tile, product, ranges, accumulate, ahead, finish)
 
     def _pack(self, ranges: dict[Loop, tuple[Word, Word]]) -> Product:
@@ -254,7 +270,7 @@ class _Contraction:
     def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Any:
         """Fetches the next block of a packed weight, evenly over the steps that this one takes."""
         frame, code, tile = self.frame, self.code, self.tile
-        if not self.packed:
+        if not (self.packed and self.tiles_share):
             return lambda: None
         node, own = within_tile(tile, self.product.vectors)
         (load,) = (x for x in scalar.walk([node]) if x.op == "load")
@@ -267,12 +283,7 @@ class _Contraction:
         low, high = ranges[self.summed[self.cut]]
         length = (high - low) * frame.size(extent_of(self.summed[self.cut + 1 :])) * row_bytes
         top, bottom = ranges[self.row] if self.row else (0, 1)
-        tallest = most_rows(
-            frame.machine, tile.block // lanes_of(frame.machine, self.product.stage)
-        )
-        tiles = code.maximum((bottom - top + tallest - 1) // tallest, 1)
-        if self.row is None or not is_long(self.row.extent, tallest):
-            return lambda: None  # One pass in order, which the hardware follows by itself.
+        tiles = code.maximum((bottom - top + self.tallest - 1) // self.tallest, 1)
         pace = code.minimum((row_bytes + tiles - 1) // tiles, LINE)
         cursor = code.variable(code.offset(start, length, "i8"))
 

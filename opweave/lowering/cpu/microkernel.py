@@ -17,6 +17,7 @@ from opweave.passes.kernel import Stage
 from opweave.runtime.machine import Machine
 
 MOST_ROWS = 12  # Each row needs an address of its own.
+LINE = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Product:
     scalars: Scalar
     vectors: Scalar
     row: Loop | None
+    ahead: int = 0  # If `vectors` reads one panel in order, how many bytes ahead to prefetch it.
 
     @staticmethod
     def sides(stage: Stage, lane: Loop) -> tuple[Scalar, Scalar] | None:
@@ -122,6 +124,9 @@ def _register_tile(
     ]
     with frame.loops(stage.inner, ranges):
         each_step()
+        if product.ahead:
+            frame.values[own] = first if is_temporary else 0
+            _prefetch_panel(tile, vectors, product.ahead)
         loaded = []
         for column, mask in zip(columns, masks, strict=True):
             frame.values[own] = first + column if is_temporary else column
@@ -156,6 +161,15 @@ def _register_tile(
     with otherwise() if accumulate is not False else code.loop(0, 1):
         for at, x in zip(addresses(), results, strict=True):
             code.store(x, at)
+
+
+def _prefetch_panel(tile: Tile, vectors: Scalar, ahead: int) -> None:
+    (load,) = (x for x in scalar.walk([vectors]) if x.op == "load")
+    place = tile.frame.places[load.detail]
+    offset = load.indices[0] if place.offset is None else place.offset
+    start = tile.frame.at().pointer(place, offset)
+    for line in range(0, tile.block * load.dtype.size_in_bytes, LINE):
+        tile.code.prefetch(tile.code.offset(start, ahead + line, "i8"), level=1)
 
 
 def _stays_inside(node: Scalar) -> bool:
