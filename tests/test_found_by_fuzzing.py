@@ -35,3 +35,13 @@ def test_avx2_code_reads_no_register_of_padding_past_a_tail(monkeypatch):
     monkeypatch.setenv("OPWEAVE_CHECK_MEMORY", "1")
     pooled = "ops.max_pool2d(x, (3, 2), (3, 2), (1, 1), (1, 1), True)"
     comparisons.narrow_vectors(Program({"x": Input("f32", (1, 5, 9, 17))}, [{}], [], [pooled]))
+
+
+@pytest.mark.parametrize(("queries", "keys", "depth"), [(0, 9, 5), (9, 0, 5), (9, 10, 0)])
+def test_attention_with_an_empty_axis_has_gradients(queries, keys, depth):
+    q, k, v = np.ones((queries, depth)), np.ones((keys, depth)), np.ones((keys, 4))
+    gradients = dsl.grad(lambda *xs: ops.sum(ops.attention(*xs, scale=1.0), None), (0, 1, 2))
+    dq, dk, dv = gradients(q, k, v)
+    assert_array_equal(dq, 0 * q, strict=True)
+    assert_array_equal(dk, 0 * k, strict=True)
+    np.testing.assert_allclose(dv, v * queries / max(keys, 1), strict=True)

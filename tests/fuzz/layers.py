@@ -83,7 +83,8 @@ def attention(w):
         scores = f"ops.add({scores}, {mask})"
     for each in w.shuffled(masks + [mask] * (given == "bool"))[: w.integer(0, 2)]:
         scores = f"ops.where({each}, {scores}, -inf)"
-    weights = w.let(f"ops.softmax({scores}, -1)")
+    # No later statement may pick the weights, as it could multiply them by values with a NaN.
+    weights = w.let(f"ops.softmax({scores}, -1)", prefix="r")
     return w.let(f"ops.matmul({weights}, {v})")
 
 

@@ -97,7 +97,8 @@ class _Scores:
         rows = (self.k if self.by_key else self.q).shape[-2]
         if isinstance(rows, int) and rows < FEWEST_TILED_ROWS:
             return body()
-        if self.q.device.is_gpu() and {0, 1} & {*self.q.shape[-2:], *self.k.shape[-2:], self.width}:
+        sizes = {*self.q.shape[-2:], *self.k.shape[-2:], self.width}
+        if 0 in sizes or (1 in sizes and self.q.device.is_gpu()):
             return body()  # Such an axis has no loop, and a GPU's tiles need all of them.
         band: dict[str, Any] = {}
         if self.diagonal is not None:
