@@ -40,7 +40,7 @@ def test_avx2_code_reads_no_register_of_padding_past_a_tail(monkeypatch):
 @pytest.mark.parametrize(("queries", "keys", "depth"), [(0, 9, 5), (9, 0, 5), (9, 10, 0)])
 def test_attention_with_an_empty_axis_has_gradients(queries, keys, depth):
     q, k, v = np.ones((queries, depth)), np.ones((keys, depth)), np.ones((keys, 4))
-    gradients = dsl.grad(lambda *xs: ops.sum(ops.attention(*xs, scale=1.0), None), (0, 1, 2))
+    gradients = dsl.grad(lambda *xs: ops.sum(ops.attention(*xs, scale=1.0), None)[0, 0], (0, 1, 2))
     dq, dk, dv = gradients(q, k, v)
     assert_array_equal(dq, 0 * q, strict=True)
     assert_array_equal(dk, 0 * k, strict=True)
