@@ -11,6 +11,7 @@ from opweave.dsl import ops
 
 STEPS = [-2e-6, -3e-7, 0, 4e-7, 1.5e-6]
 LARGEST = 1e4  # Past this, cancellation inside a program could outweigh the tolerances.
+UNMOVED = 1e6  # Past this, a step loses too many of its digits when it is added to an input.
 
 
 def _both_modes(program, varied):
@@ -79,6 +80,9 @@ def _check_transposes(tangents, pushed, cotangents, pulled):
 
 def _check_slopes(expected, direction, pushed):
     """Only where differences on both sides agree, so away from kinks, jumps and poles."""
+    pairs = zip(expected.arguments, direction, strict=True)
+    if any(t is not None and (np.abs(x[np.isfinite(x)]) > UNMOVED).any() for x, t in pairs):
+        return
 
     def moved(step):
         pairs = zip(expected.arguments, direction, strict=True)

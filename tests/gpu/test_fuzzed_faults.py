@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl
 from opweave.dsl import DType, ops
@@ -40,3 +40,19 @@ def test_dividing_the_lowest_integer(device, dtype):
     x, y = np.full(4, np.iinfo(dtype).min, dtype), np.array([-5, 7, 100, 1], dtype)
     found = dsl.graph(lambda x, y: (x // y, x % y, ops.fmod(x, y)), device=device)(x, y)
     assert_array_equal([*map(np.asarray, found)], [x // y, x % y, np.fmod(x, y)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_odd_negative_power_keeps_its_sign(device, dtype):
+    x = np.array([-1.5, 0.4, -0.3, 2, -7], dtype)
+    assert_allclose(dsl.graph(lambda x: ops.pow(x, -3), device=device)(x), x**-3, 1e-6)
+
+
+def test_no_workgroup_goes_past_a_fixed_count_of_rows_of_symbolic_length(device):
+    def variances(table, indices):
+        return ops.var(ops.gather(table, indices[:129], 0), axis=(1, 2), correction=0)
+
+    table, indices = np.arange(5, dtype=np.float32), np.full((256, 11, 8), 99)
+    indices[:129] = np.arange(8) % 5
+    found = dsl.graph(variances, inputs=[None, "i64[256, n, 8]"], device=device)(table, indices)
+    assert_allclose(found, np.full((129, 1, 1), table[indices[0]].var()), 1e-5)

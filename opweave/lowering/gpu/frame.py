@@ -38,7 +38,7 @@ class Phases:
     ) -> None:
         self.module, self.name, self.kernel, self.target = module, name, kernel, target
         self.follows_checks = follows_checks  # Whether an earlier kernel may have failed.
-        self._enabled: Size = 1
+        self.enabled: Size = 1
         self.scratch: dict[Memory, Size] = {}  # With its offset in bytes.
         self._scratch_bytes: Size = 0
         self._phases: list[Phase] = []
@@ -48,17 +48,17 @@ class Phases:
         memory = Memory(dtype, (count,))
         self.scratch[memory] = self._scratch_bytes
         vectors = dims.ceil_divide(count * dtype.size_in_bytes + 1, WIDEST)
-        self._scratch_bytes += vectors * WIDEST * self._enabled
+        self._scratch_bytes += vectors * WIDEST * self.enabled
         return memory
 
     def either(self, size: Size, limit: int) -> Iterator[bool]:
         """Gives False, then True. Phases made meanwhile run only if `size > limit` is that."""
-        before, is_over = self._enabled, dims.minimum(dims.maximum(size - limit, 0), 1)
+        before, is_over = self.enabled, dims.minimum(dims.maximum(size - limit, 0), 1)
         for answer, holds in ((False, 1 - is_over), (True, is_over)):
-            self._enabled = before * holds
-            if self._enabled != 0:
+            self.enabled = before * holds
+            if self.enabled != 0:
                 yield answer
-        self._enabled = before
+        self.enabled = before
 
     @contextmanager
     def phase(self, threads: int, runs: Size = 2) -> Iterator["Frame"]:
@@ -72,7 +72,7 @@ class Phases:
                 f"a kernel needs {needed} bytes of shared memory, "
                 f"and the device has {self.target.shared_bytes}"
             )
-        self._phases.append(Phase(name, b"", threads, needed, frame.groups * self._enabled, runs))
+        self._phases.append(Phase(name, b"", threads, needed, frame.groups * self.enabled, runs))
 
     def described(self) -> GpuKernel:
         """Its phases have no images yet."""
@@ -184,7 +184,9 @@ class Frame(Evaluator):
         element = width_of(self.groups)
         first, step = (resize(code.position(x), element) for x in ("block_id", "grid_dim"))
         with ExitStack() as stack:
-            if isinstance(self.groups, int) and self.groups <= self.target.most_groups:
+            # The runtime launches exactly this many only if the count depends on no dim.
+            launched = self.groups * self.phases.enabled
+            if isinstance(launched, int) and launched <= self.target.most_groups:
                 task = first
             else:
                 stop = self.index(self.groups, element)

@@ -165,9 +165,10 @@ class VulkanCode(Code):
     def math(self, name: str, *operands: Reg) -> Reg:
         x = operands[0]
         if name == "math.copysign":
-            sign = 1 << int(x.element[1:]) - 1
-            bits = (bits_of(x) & sign - 1) | (bits_of(operands[1]) & sign)
-            return bits.to(x.element, "arith.bitcast")
+            # Not as `(a & ~sign) | (b & sign)`: on AVX-512, Mesa 22.3 can invert the second mask.
+            sign, bits = 1 << int(x.element[1:]) - 1, bits_of(x)
+            differs = (bits ^ bits_of(operands[1])) < 0
+            return self.select(differs, bits ^ sign, bits).to(x.element, "arith.bitcast")
         if name == "math.trunc":
             return self.math(
                 "math.copysign", self.apply("math.floor", self.apply("math.absf", x)), x
