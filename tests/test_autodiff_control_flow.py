@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from effort import long
 from numpy.testing import assert_allclose
 
 from opweave import dsl
@@ -459,6 +460,7 @@ print((peak() - before) // x.nbytes)
         ("again(dsl.checkpoint(scan))", 1000),
     ],
 )
+@long
 def test_saved_state_grows_linearly_and_as_the_root_under_checkpoint(loss, most):
     run = subprocess.run([sys.executable, "-c", PEAK, loss], stdout=subprocess.PIPE, check=True)
     assert int(run.stdout) <= most

@@ -9,6 +9,7 @@ from pathlib import Path
 import char_gpt
 import numpy as np
 import pytest
+from effort import long
 
 from opweave import dsl
 from opweave.dsl import ops, optim
@@ -52,6 +53,7 @@ def test_a_failing_rank_ends_the_job(how, messages):
     assert all(message in done.stderr for message in messages), done.stderr
 
 
+@long
 def test_two_ranks_give_one_ranks_losses_with_dropout():
     text = "the quick brown fox jumps over the lazy dog " * 9
     sizes = {"layers": 1, "heads": 2, "width": 16, "context": 8, "batch": 4}

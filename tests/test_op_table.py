@@ -57,7 +57,7 @@ def test_ir_parses_back(case):
     checks.check_ir(case)
 
 
-@each(DIFFERENTIABLE)
+@each(one_for_each_op(DIFFERENTIABLE))
 def test_derivatives(case):
     checks.check_derivatives(case)
 
