@@ -1,4 +1,4 @@
-"""Whether to run the slow checks too. Without them, the tests take under ten minutes."""
+"""Whether to run the slow checks too."""
 
 import os
 

@@ -22,6 +22,7 @@ from opweave.lowering.cpu.microkernel import (
     lanes_of,
     most_rows,
     multiply,
+    tallest_tile,
     within_tile,
 )
 from opweave.lowering.cpu.tile import Tile
@@ -159,7 +160,7 @@ def schedule_contraction(frame: Frame) -> None:
         Tile(frame, lane, lanes_of(frame.machine, stage)), product.vectors, stage.inner[-1]
     )
     tile = Tile(frame, lane, _panel_width(frame, stage, rows, packed))
-    tallest = most_rows(frame.machine, tile.block // lanes_of(frame.machine, stage))
+    tallest = tallest_tile(tile, stage)
     loads = [x.indices[0] for x in scalar.walk([product.vectors]) if x.op == "load"]
     if is_long(rows, tallest):
         direct = product.vectors.op == "load" and _is_panel(tile, product.vectors, stage.inner[-1])
@@ -192,9 +193,7 @@ class _Contraction:
             packed,
         )
         self.row, self.summed = product.row, product.stage.inner
-        self.tallest = most_rows(
-            self.frame.machine, tile.block // lanes_of(self.frame.machine, product.stage)
-        )
+        self.tallest = tallest_tile(tile, product.stage)
         # Whether several register tiles read each block of the panel.
         self.tiles_share = self.row is not None and is_long(self.row.extent, self.tallest)
         self.epilogue = Step((self.row,) if self.row else (), epilogue)
@@ -270,7 +269,7 @@ class _Contraction:
     def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Any:
         """Fetches the next block of a packed weight, evenly over the steps that this one takes."""
         frame, code, tile = self.frame, self.code, self.tile
-        if not (self.packed and self.tiles_share):
+        if not (self.packed and self.row and self.tiles_share):
             return lambda: None
         node, own = within_tile(tile, self.product.vectors)
         (load,) = (x for x in scalar.walk([node]) if x.op == "load")
@@ -282,7 +281,7 @@ class _Contraction:
         start = frame.at().pointer(place, load.indices[0])
         low, high = ranges[self.summed[self.cut]]
         length = (high - low) * frame.size(extent_of(self.summed[self.cut + 1 :])) * row_bytes
-        top, bottom = ranges[self.row] if self.row else (0, 1)
+        top, bottom = ranges[self.row]
         tiles = code.maximum((bottom - top + self.tallest - 1) // self.tallest, 1)
         pace = code.minimum((row_bytes + tiles - 1) // tiles, LINE)
         cursor = code.variable(code.offset(start, length, "i8"))

@@ -45,6 +45,11 @@ def most_rows(machine: Machine, vectors: int) -> int:
     return max(1, min(MOST_ROWS, (machine.registers - vectors - 1) // vectors))
 
 
+def tallest_tile(tile: Tile, stage: Stage) -> int:
+    machine = tile.frame.machine
+    return most_rows(machine, tile.block // lanes_of(machine, stage))
+
+
 def within_tile(tile: Tile, node: Scalar) -> tuple[Scalar, Loop]:
     """`node` over a loop of the tile's own lanes, which shows a packed panel to be linear."""
     own = Loop.new(98, tile.block)
@@ -61,7 +66,7 @@ def multiply(
 ) -> None:
     """Writes the product over `ranges` to the stage's temporary, or adds it if `accumulate`."""
     frame, code, row = tile.frame, tile.code, product.row
-    tallest = most_rows(frame.machine, tile.block // lanes_of(frame.machine, product.stage))
+    tallest = tallest_tile(tile, product.stage)
     low, high = frame.range_of(row, ranges) if row else (0, 1)
     if isinstance(low, int) and isinstance(high, int):
         count = -(-(high - low) // tallest) or 1

@@ -14,7 +14,7 @@ from opweave.lowering.arithmetic import multiply_add, register_type
 from opweave.lowering.builder import Reg, Variable, Word
 from opweave.lowering.cpu.evaluate import Lanes, Place
 from opweave.lowering.cpu.frame import Frame, Ranges
-from opweave.lowering.cpu.microkernel import within_tile
+from opweave.lowering.cpu.microkernel import LINE, within_tile
 from opweave.lowering.cpu.tile import Tile
 from opweave.lowering.loops import new_loop, stride
 from opweave.lowering.steps import Step, is_contraction, is_long
@@ -23,7 +23,6 @@ from opweave.passes.kernel import Stage, extent_of, offset_of
 HEIGHT = 4  # Rows in a register tile. Each vector of results takes two registers: sum and term.
 BLOCK_ROWS = 128
 DECODED_BYTES = 20 * 2**10  # So that decoded weights stay in the level 1 cache.
-LINE = 64
 AHEAD = 1024  # How many bytes of a panel are on their way from memory, at least.
 MOST_UNROLLED = 1500  # Nodes.
 
