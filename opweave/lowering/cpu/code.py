@@ -9,6 +9,7 @@ from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
 from opweave.lowering.builder import POINTER, Builder, Reg, Word, bytes_of, vector_of
 
+LINE = 64  # Bytes in a cache line.
 _SEQUENTIAL = 7  # LLVM's strongest memory ordering.
 
 
@@ -133,12 +134,13 @@ class Code(Builder):
             "llvm.extractvalue", [pair], "i1", position=mlir.attribute("array<i64: 1>")
         )
 
-    def prefetch(self, pointer: Reg, level: int) -> None:
-        """Starts to bring a line into the level 1 or level 2 cache."""
+    def prefetch(self, pointer: Reg, length: int, level: int, ahead: Word = 0) -> None:
+        """Starts to bring `length` bytes, `ahead` bytes on, into the level 1 or level 2 cache."""
         options = {"cache": 1, "hint": 4 - level, "rw": 0}
-        self.effect(
-            "llvm.intr.prefetch", [pointer], **{k: mlir.integer(v, 32) for k, v in options.items()}
-        )
+        attributes = {name: mlir.integer(value, 32) for name, value in options.items()}
+        for line in range(0, length, LINE):
+            at = self.offset(pointer, ahead + line, "i8")
+            self.effect("llvm.intr.prefetch", [at], **attributes)
 
     def _declare(self, name: str, inputs: Sequence[str], output: str) -> None:
         if name not in ir.SymbolTable(self.module.operation):

@@ -15,9 +15,9 @@ from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
 from opweave.lowering.arithmetic import memory_type
 from opweave.lowering.builder import Reg, Word
+from opweave.lowering.cpu.code import LINE
 from opweave.lowering.cpu.frame import DEPTH, Frame, sum_type
 from opweave.lowering.cpu.microkernel import (
-    LINE,
     Product,
     lanes_of,
     most_rows,
@@ -287,7 +287,7 @@ class _Contraction:
         cursor = code.variable(code.offset(start, length, "i8"))
 
         def fetch() -> None:
-            code.prefetch(cursor.get(), level=2)
+            code.prefetch(cursor.get(), LINE, level=2)
             cursor.set(code.offset(cursor.get(), pace, "i8"))
 
         return fetch

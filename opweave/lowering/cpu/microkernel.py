@@ -17,7 +17,6 @@ from opweave.passes.kernel import Stage
 from opweave.runtime.machine import Machine
 
 MOST_ROWS = 12  # Each row needs an address of its own.
-LINE = 64
 
 
 @dataclass(frozen=True)
@@ -173,8 +172,7 @@ def _prefetch_panel(tile: Tile, vectors: Scalar, ahead: int) -> None:
     place = tile.frame.places[load.detail]
     offset = load.indices[0] if place.offset is None else place.offset
     start = tile.frame.at().pointer(place, offset)
-    for line in range(0, tile.block * load.dtype.size_in_bytes, LINE):
-        tile.code.prefetch(tile.code.offset(start, ahead + line, "i8"), level=1)
+    tile.code.prefetch(start, tile.block * load.dtype.size_in_bytes, level=1, ahead=ahead)
 
 
 def _stays_inside(node: Scalar) -> bool:

@@ -14,7 +14,7 @@ from opweave.lowering.arithmetic import multiply_add, register_type
 from opweave.lowering.builder import Reg, Variable, Word
 from opweave.lowering.cpu.evaluate import Lanes, Place
 from opweave.lowering.cpu.frame import Frame, Ranges
-from opweave.lowering.cpu.microkernel import LINE, within_tile
+from opweave.lowering.cpu.microkernel import within_tile
 from opweave.lowering.cpu.tile import Tile
 from opweave.lowering.loops import new_loop, stride
 from opweave.lowering.steps import Step, is_contraction, is_long
@@ -160,8 +160,7 @@ class _Product:
         frame.values.update(dict.fromkeys([self.own, *self.steps], 0))
         for memory, length in lengths.items():
             start = frame.at().pointer(frame.places[memory], loads[memory].indices[0])
-            for line in range(0, length, LINE):
-                code.prefetch(code.offset(start, later * length + line, "i8"), level=2)
+            code.prefetch(start, length, level=2, ahead=later * length)
         frame.values.update(outside)
 
     def _prefetch_rows(self, top: Word, epilogue: Sequence[Stage]) -> None:
@@ -180,8 +179,7 @@ class _Product:
                 for i in range(HEIGHT):
                     self._place(top + i)
                     start = frame.at().pointer(frame.places[memory], offset)
-                    for line in range(0, self.tile.block * memory.dtype.size_in_bytes, LINE):
-                        self.code.prefetch(self.code.offset(start, line, "i8"), level=1)
+                    self.code.prefetch(start, self.tile.block * memory.dtype.size_in_bytes, level=1)
 
 
 def schedule_panels(frame: Frame) -> None:

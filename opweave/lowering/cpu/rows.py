@@ -88,8 +88,8 @@ def _sweep(frame: Frame, step: Step, lane: Loop, ahead: Sequence[tuple[Place, Si
             for lanes in frame.vectors(lane, start, stop, width, whole):
                 at = frame.at(lanes)
                 for place, offset in ahead:
-                    for line in range(0, width * bytes_of(place.element), 64):
-                        code.prefetch(code.offset(at.pointer(place, offset), line, "i8"), level=1)
+                    length = width * bytes_of(place.element)
+                    code.prefetch(at.pointer(place, offset), length, level=1)
                 frame.evaluate(at, step.stages, totals)
             for target, total in totals.items():
                 if target in exact:
