@@ -1,6 +1,7 @@
 """`dsl.graph`: arguments, results, signatures, subgraphs, IR, threads and fork."""
 
 import collections
+import dataclasses
 import os
 import pickle
 import signal
@@ -95,6 +96,26 @@ def test_static_arguments_are_python_values_and_part_of_the_signature():
 def test_static_arguments_that_are_equal_but_unlike_are_told_apart():
     f = dsl.graph(lambda s: ops.constant(s), static_argnames=["s"])
     assert [f(s).dtype for s in (1, 1.0, True)] == [np.int64, np.float32, bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    scale: float
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda s: s, lambda s: s),
+        (lambda s: (2, (s,)), lambda s: s[1][0]),
+        (lambda s: frozenset([s]), min),
+        (Settings, lambda s: s.scale),
+    ],
+)
+def test_static_arguments_keep_their_types_and_signs_at_any_depth(wrap, unwrap):
+    f = dsl.graph(lambda s: ops.constant(unwrap(s)), static_argnames=["s"])
+    assert [repr(f(wrap(s)).item()) for s in (0, 0.0, -0.0, 0.0)] == ["0", "0.0", "-0.0", "0.0"]
+    assert f.cache_info().misses == 3
 
 
 def test_compile_needs_no_call_and_takes_types():

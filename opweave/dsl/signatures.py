@@ -1,8 +1,9 @@
 """From a call's arguments to the types that a graph is traced for."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,26 @@ from opweave.runtime.array import Array, Buffer
 from opweave.runtime.convention import WIDE, is_python_scalar
 
 
+def _nuances(value: Any) -> Hashable:
+    """What `==` overlooks but a trace can tell: 1 from 1.0 and 0.0 from -0.0, at any depth."""
+    if isinstance(value, float | np.floating):
+        return type(value), math.copysign(1, value)
+    if isinstance(value, tuple):
+        return type(value), *map(_nuances, value)
+    if isinstance(value, frozenset):
+        return frozenset((x, _nuances(x)) for x in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return type(value), *(_nuances(getattr(value, f.name)) for f in fields(value) if f.compare)
+    return type(value)
+
+
 @dataclass(frozen=True)
 class Form:
     """All of a call but its tensors: their nesting, their keywords and the static arguments."""
 
     tree: optree.PyTreeSpec
     keywords: tuple[str, ...]  # Of the last dynamic arguments.
-    statics: tuple[tuple[int | str, type, Any], ...]  # By position or keyword. 1 is not 1.0 here.
+    statics: tuple[tuple[int | str, Hashable, Any], ...]  # Position or keyword, nuances and value.
 
     def apply(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         args = list(self.tree.unflatten(leaves))
@@ -101,7 +115,7 @@ class Parameters:
         keywords = tuple(
             place for place, _ in given if place not in static and isinstance(place, str)
         )
-        form = Form(tree, keywords, tuple((p, type(v), v) for p, v in given if p in static))
+        form = Form(tree, keywords, tuple((p, _nuances(v), v) for p, v in given if p in static))
         try:
             hash(form)
         except TypeError as error:
