@@ -74,6 +74,11 @@ def test_a_wrong_derivative_is_noticed_in_either_mode(monkeypatch):
         derivatives(program)
 
 
+def test_a_tie_has_no_one_slope_to_compare():
+    inputs = {"x": Input("f64", (3, 200), "ties")}
+    derivatives(Program(inputs, [{}], ["y, _ = ops.top_k(x, 2, 0)"], ["y"]))
+
+
 def test_unfused_means_a_kernel_for_each_op():
     program = program_of("f32", "y = ops.exp(ops.add(ops.sin(x), x))")
     assert len(program.graph().compile().kernels) == 1

@@ -10,6 +10,7 @@ from opweave import dsl
 from opweave.dsl import ops
 
 STEPS = [-2e-6, -3e-7, 0, 4e-7, 1.5e-6]
+NEIGHBOURS, ASIDE = 30, 1e-5  # How many points near a mismatch must show it too, and how near.
 LARGEST = 1e4  # Past this, cancellation inside a program could outweigh the tolerances.
 UNMOVED = 1e6  # Past this, a step loses too many of its digits when it is added to an input.
 
@@ -47,6 +48,11 @@ def _wave(y):
     return ops.cast(positions * 5 % 7 - 3, y.dtype)
 
 
+def _tangent(x, rng):
+    unmoved = np.isfinite(x) & (np.abs(x) > UNMOVED)
+    return np.array(np.where(unmoved, 0, rng.normal(size=x.shape)), x.dtype)
+
+
 def derivatives(program):
     names = program.parameters
     varied = [name for name in names if program.inputs[name].dtype in FLOATS]
@@ -54,7 +60,7 @@ def derivatives(program):
     for call in range(len(program.calls)):
         expected, rng = Expectation(program, call), np.random.default_rng(call)
         given = dict(zip(names, expected.arguments, strict=True))
-        tangents = [np.array(rng.normal(size=given[x].shape), given[x].dtype) for x in varied]
+        tangents = [_tangent(given[name], rng) for name in varied]
         results, *parts = graph(expected.arguments, tangents)
         expected.check(results, f"beside derivatives, call {call}")
         pushed, cotangents, pulled = ([np.asarray(x) for x in part] for part in parts)
@@ -64,7 +70,7 @@ def derivatives(program):
             _check_transposes(tangents, pushed, cotangents, pulled)
             if "stop_gradient" not in str(program):
                 direction = dict(zip(varied, tangents, strict=True))
-                _check_slopes(expected, [direction.get(name) for name in names], pushed)
+                _check_slopes(expected, [direction.get(name) for name in names], pushed, rng)
 
 
 def _check_transposes(tangents, pushed, cotangents, pulled):
@@ -78,22 +84,42 @@ def _check_transposes(tangents, pushed, cotangents, pulled):
         raise MismatchError(f"jvp gives {forward.sum()}, but vjp gives {backward.sum()}")
 
 
-def _check_slopes(expected, direction, pushed):
+def _moved(arguments, direction, step):
+    return [x if t is None else x + step * t for x, t in zip(arguments, direction, strict=True)]
+
+
+def _differences(expected, arguments, direction):
+    """For each float result, its slopes between the steps, or None if its shape changes."""
+    runs = (expected.run(Reference(), _moved(arguments, direction, step)) for step in STEPS)
+    for ys in zip(*(filter(is_float, values) for values in runs), strict=True):
+        if len({y.shape for y in ys}) > 1:
+            yield None
+        else:
+            slopes = (np.diff(ys, axis=0).T / np.diff(STEPS)).T
+            yield np.where(np.abs(ys[0]) < LARGEST, slopes, np.nan)
+
+
+def _agree(slopes, slope, tolerance):
+    if slopes is None or slopes.shape[1:] != slope.shape:
+        return False
+    return (np.abs(slopes - slope) < tolerance).all(axis=0)
+
+
+def _check_slopes(expected, direction, pushed, rng):
     """Only where differences on both sides agree, so away from kinks, jumps and poles."""
-    pairs = zip(expected.arguments, direction, strict=True)
-    if any(t is not None and (np.abs(x[np.isfinite(x)]) > UNMOVED).any() for x, t in pairs):
-        return
-
-    def moved(step):
-        pairs = zip(expected.arguments, direction, strict=True)
-        values = expected.run(Reference(), [x if t is None else x + step * t for x, t in pairs])
-        return [x for x in values if is_float(x)]
-
-    for i, (found, *ys) in enumerate(zip(pushed, *map(moved, STEPS), strict=True)):
-        if len({y.shape for y in (found, *ys)}) > 1:
+    arguments = expected.arguments
+    differences = _differences(expected, arguments, direction)
+    for i, (found, slopes) in enumerate(zip(pushed, differences, strict=True)):
+        if slopes is None or slopes.shape[1:] != found.shape:
             continue
-        slopes = (np.diff(ys, axis=0).T / np.diff(STEPS)).T
         slope, tolerance = slopes[0], 1e-3 * (1 + np.abs(slopes[0]))
-        smooth = (np.ptp(slopes, axis=0) < tolerance / 8) & (np.abs(ys[0]) < LARGEST)
-        if (wrong := smooth & np.isfinite(found) & (np.abs(found - slope) > tolerance)).any():
+        smooth = _agree(slopes, slope, tolerance / 8)
+        wrong = smooth & np.isfinite(found) & (np.abs(found - slope) > tolerance)
+        # A kink can have one slope both ways along a line, as the median of three ties has.
+        for _ in range(NEIGHBOURS * wrong.any()):
+            pairs = zip(arguments, direction, strict=True)
+            aside = [None if t is None else _tangent(x, rng) for x, t in pairs]
+            nearby = [*_differences(expected, _moved(arguments, aside, ASIDE), direction)][i]
+            wrong &= _agree(nearby, slope, tolerance)
+        if wrong.any():
             raise MismatchError(f"tangent {i} has {found[wrong][:3]}, not {slope[wrong][:3]}")
