@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from opweave.runtime.array import Array, Buffer
 from opweave.runtime.convention import WIDE, is_python_scalar
 
 
-def _nuances(value: Any) -> Hashable:
+def _nuances(value: Any) -> object:
     """What `==` overlooks but a trace can tell: 1 from 1.0 and 0.0 from -0.0, at any depth."""
     if isinstance(value, float | np.floating):
         return type(value), math.copysign(1, value)
@@ -40,7 +40,7 @@ class Form:
 
     tree: optree.PyTreeSpec
     keywords: tuple[str, ...]  # Of the last dynamic arguments.
-    statics: tuple[tuple[int | str, Hashable, Any], ...]  # Position or keyword, nuances and value.
+    statics: tuple[tuple[int | str, object, Any], ...]  # Position or keyword, nuances and value.
 
     def apply(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         args = list(self.tree.unflatten(leaves))
