@@ -219,7 +219,7 @@ def check(model: GPT2, name: str, prompts: Iterable[Sequence[int]], count: int) 
             f"prompt of {len(prompt):3}: logits within {errors[0]:.1e} after the prompt and "
             f"{errors.max():.1e} at every step; {'the same' if same else 'OTHER'} {count} tokens"
         )
-        # Later steps are only reported: there PyTorch's own f32 logits are up to 9e-4 from f64's.
+        # Later steps are only reported: there PyTorch with and without its cache differs by 3e-3.
         passed &= same and bool(errors[0] <= TOLERANCE)
     print(f"{'passed' if passed else 'FAILED'}; compiles for prompts: ", end="")
     print(model.prefill.cache_info().misses)
