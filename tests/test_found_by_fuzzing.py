@@ -45,3 +45,22 @@ def test_attention_with_an_empty_axis_has_gradients(queries, keys, depth):
     assert_array_equal(dq, 0 * q, strict=True)
     assert_array_equal(dk, 0 * k, strict=True)
     np.testing.assert_allclose(dv, v * queries / max(keys, 1), strict=True)
+
+
+@pytest.mark.parametrize("queries", [3, 33])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_attention_from_primitives_is_zero_without_keys(queries, symbolic):
+    def attend(q, k, mask):
+        return ops.softmax(q @ k.T + mask) @ k
+
+    types = [f"f32[{queries}, 17]", "f32[keys, 17]", "f32[keys]"]
+
+    @dsl.graph(inputs=types if symbolic else None)
+    def with_gradient(q, k, mask):
+        return attend(q, k, mask), dsl.grad(lambda q: ops.sum(attend(q, k, mask), None)[0, 0])(q)
+
+    q = np.ones((queries, 17), np.float32)
+    for keys, wanted in [(0, 0), (2, np.nan)]:
+        k, mask = np.ones((keys, 17), np.float32), np.full(keys, -np.inf, np.float32)
+        for found in with_gradient(q, k, mask):
+            assert_array_equal(np.asarray(found), np.full_like(q, wanted), strict=True)

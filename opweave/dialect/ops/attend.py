@@ -90,7 +90,10 @@ class _Scores:
         top = ops.where(top == -math.inf, 0, top)
         weights = ops.exp_weight(logits - top)
         total = ops.sum(weights)
-        empty = 0.0 if zero_empty else math.nan
+        empty: Value | float = 0.0
+        if not zero_empty:  # Without keys there is no weight to be NaN, and the result is 0.
+            no_keys = promotion.as_value(self.k.shape[-2]) == 0
+            empty = ops.where(no_keys, 0, ops.constant(math.nan, total.dtype))
         return weights, top, ops.where(total == 0, empty, 1 / ops.where(total == 0, 1, total))
 
     def tile(self, body: Callable[[], Sequence[Value]]) -> Sequence[Value]:
@@ -121,7 +124,7 @@ def attention_op(
     """`softmax(q @ k.T * scale + mask) @ v`, on operands with equal first axes.
 
     With a `diagonal`, query `i` sees the keys up to `i + diagonal`. A query that sees none gives
-    zeros if `zero_empty`, and otherwise NaN.
+    zeros if `zero_empty` or if there are no keys, and otherwise NaN.
     """
     promotion.check_dtype(q, FLOATS)
     if softcap is not None and not 0 < softcap < math.inf:
