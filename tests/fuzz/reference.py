@@ -82,6 +82,11 @@ def _sort(x, axis, descending):
     return np.take_along_axis(x, order, axis), order
 
 
+def _top_k(x, k, axis):
+    require(k <= x.shape[axis])  # NumPy checks no index if the result is empty.
+    return [y.take(range(k), axis) for y in _sort(x, axis, True)]
+
+
 def _slice(x, indices):
     """Only the form `(slice, out_dim)` differs from NumPy's."""
     for part, size in zip(indices, x.shape, strict=False):
@@ -266,7 +271,7 @@ EXACT |= {name: _pairwise(getattr(np, name)) for name in _PAIRS.split()} | {
     "argmax": lambda x, axis: np.argmax(_comparable(x), axis, keepdims=True),
     "argmin": lambda x, axis: np.argmin(_comparable(x), axis, keepdims=True),
     "sort": _sort,
-    "top_k": lambda x, k, axis: [y.take(range(k), axis) for y in _sort(x, axis, True)],
+    "top_k": _top_k,
     "permute": np.transpose,
     "transpose": np.swapaxes,
     "reshape": np.reshape,
