@@ -1,6 +1,7 @@
 """Threads, forks, signals, exhausted memory and disks, huge tensors and long runs."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -46,6 +47,32 @@ def memory(field):
     gc.collect()
     fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(fields[field].split()[0]) * 1024
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    ]
+
+
+LIBC = ctypes.CDLL(None)
+counts_malloc = pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs glibc 2.33")
+
+
+def allocated():
+    """The bytes that `malloc` has given out and not got back.
+
+    `VmRSS` cannot tell a small leak: it rises when a free page is first used, and stays level while
+    a leak fills the holes that earlier tests left.
+    """
+    gc.collect()
+    LIBC.mallinfo2.restype = Mallinfo
+    info = LIBC.mallinfo2()
+    return info.uordblks + info.hblkhd
 
 
 @contextlib.contextmanager
@@ -326,7 +353,7 @@ def test_matrices_past_2_to_the_31_elements():
     assert_array_equal(tall[-2], w[:, 0])
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@counts_malloc
 @pytest.mark.parametrize("count", [10_000, pytest.param(100_000, marks=long)])
 def test_memory_is_flat_over_many_calls(count):
     @dsl.graph(inputs=["f32[n, 64]", "i64[]", None])
@@ -343,10 +370,11 @@ def test_memory_is_flat_over_many_calls(count):
     plain = dsl.graph(lambda x, scale: x * scale, inputs=["f32[n, 64]", None])
     total = dsl.Buffer(np.int64(0))
     run(1000)
-    before, objects = memory("VmRSS"), sys.getallocatedblocks()
+    resident, heap, objects = memory("VmRSS"), allocated(), sys.getallocatedblocks()
     run(count)
-    assert memory("VmRSS") - before < 2**18
+    assert allocated() - heap < 2**16
     assert sys.getallocatedblocks() - objects < 500
+    assert memory("VmRSS") - resident < 2**22  # A mapping leaks past `malloc`, by whole pages.
 
 
 def empty_bounded_caches():
