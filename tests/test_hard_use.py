@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import multiprocessing
 import os
 import resource
 import signal
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -64,11 +65,7 @@ counts_malloc = pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="needs
 
 
 def allocated():
-    """The bytes that `malloc` has given out and not got back.
-
-    `VmRSS` cannot tell a small leak: it rises when a free page is first used, and stays level while
-    a leak fills the holes that earlier tests left.
-    """
+    """The bytes that `malloc` has given out and not got back."""
     gc.collect()
     LIBC.mallinfo2.restype = Mallinfo
     info = LIBC.mallinfo2()
@@ -353,9 +350,9 @@ def test_matrices_past_2_to_the_31_elements():
     assert_array_equal(tall[-2], w[:, 0])
 
 
-@counts_malloc
-@pytest.mark.parametrize("count", [10_000, pytest.param(100_000, marks=long)])
-def test_memory_is_flat_over_many_calls(count):
+def growth_over_calls(count):
+    """In resident bytes, allocated bytes and Python objects."""
+
     @dsl.graph(inputs=["f32[n, 64]", "i64[]", None])
     def step(x, at, total):
         ops.buffer_store(total, ops.buffer_load(total) + 1)
@@ -372,9 +369,19 @@ def test_memory_is_flat_over_many_calls(count):
     run(1000)
     resident, heap, objects = memory("VmRSS"), allocated(), sys.getallocatedblocks()
     run(count)
-    assert allocated() - heap < 2**16
-    assert sys.getallocatedblocks() - objects < 500
-    assert memory("VmRSS") - resident < 2**22  # A mapping leaks past `malloc`, by whole pages.
+    return memory("VmRSS") - resident, allocated() - heap, sys.getallocatedblocks() - objects
+
+
+@counts_malloc
+@pytest.mark.parametrize("count", [10_000, pytest.param(100_000, marks=long)])
+def test_memory_is_flat_over_many_calls(count):
+    # In the heap that earlier tests left, `VmRSS` rises when a free page is first used, and stays
+    # level while a leak fills a hole. So the calls get a new process.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        resident, heap, objects = fresh.submit(growth_over_calls, count).result()
+    assert resident < 2**18
+    assert heap < 2**16
+    assert objects < 500
 
 
 def empty_bounded_caches():
