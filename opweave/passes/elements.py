@@ -83,5 +83,8 @@ class Elements:
         if dims.is_nonnegative(known) and dims.is_nonnegative(size - 1 - known):
             return known
         inside = position.bitcast(DType.uint64) < scalar.index(size).bitcast(DType.uint64)
-        self._check(inside | ~self.guard, f"an index is out of range for an axis of size {size}")
+        holds = inside | ~self.guard
+        if not holds.loops:  # It is checked ahead of the loops, which may not run at all.
+            holds |= scalar.nonnegative(-value.type.size)
+        self._check(holds, f"an index is out of range for an axis of size {size}")
         return scalar.as_index(scalar.select(inside, position, 0))

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from opweave import dims
-from opweave.dialect import ops, promotion
+from opweave.dialect import ops, promotion, scalar
 from opweave.dialect.definition import composite, primitive
 from opweave.dialect.elementwise import Reader
 from opweave.dialect.graph import Op
 from opweave.dialect.parameters import Axis
-from opweave.dialect.scalar import Index
+from opweave.dialect.scalar import Index, Scalar
 from opweave.dialect.types import Shape, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Size
@@ -53,7 +53,12 @@ def scattered_index(op: Op, at: Index, read: Reader) -> list[Size]:
     return [read.position(i, at, size) for i, size in zip(indices, x.shape, strict=True)]
 
 
-take.element(lambda op, at, read: read(op.operands[0], scattered_index(op, at, read)))
+@take.element
+def _(op: Op, at: Index, read: Reader) -> Scalar:
+    x, place = op.operands[0], scattered_index(op, at, read)
+    walked, used = (set().union(*map(scalar.loops_in, index)) for index in (at, place))
+    # A read may be lifted out of a loop that it ignores. If that loop is empty, `x` may be too.
+    return read(x, place, scalar.TRUE if walked <= used else scalar.nonnegative(x.type.size - 1))
 
 
 @take.transpose
