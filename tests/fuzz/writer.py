@@ -95,7 +95,7 @@ class Writer:
         """A new argument, buffer or weight."""
         names = {sizes: name for name, sizes in self.dims.items()}
         require(all(isinstance(n, int) or n in names for n in (*shape, bound)))
-        require(np.prod([np.max(n) for n in shape]) <= MOST_ELEMENTS)
+        require(_is_small(shape))
         static = all(isinstance(n, int) for n in (*shape, bound))
         require(static or kind != "w")
         name = self.fresh(kind or ("w" if static and self.variables and self.chance(0.3) else "x"))
@@ -168,7 +168,7 @@ class Writer:
 
     def declare(self, names):
         for name in names:
-            require(all(np.size(scope[name]) <= MOST_ELEMENTS for scope in self.scopes))
+            require(all(_is_small(np.shape(scope[name])) for scope in self.scopes))
             self.variables[name] = self.variable(name)
             require(self.variables[name].rank <= MOST_RANK)
         return self.variables[names[0]]
@@ -224,6 +224,11 @@ class Writer:
         text = "\n".join(self.lines)
         made = [name for name in self.variables if name[0] in "vr"]
         return [name for name in made if len(re.findall(rf"\b{name}\b", text)) == 1]
+
+
+def _is_small(shape):
+    """An empty axis counts as 1, since a sum along it leaves the others whole."""
+    return np.prod([np.max(n, initial=1) for n in shape]) <= MOST_ELEMENTS
 
 
 def _copied(scope):
