@@ -64,3 +64,30 @@ def test_attention_from_primitives_is_zero_without_keys(queries, symbolic):
         k, mask = np.ones((keys, 17), np.float32), np.full(keys, -np.inf, np.float32)
         for found in with_gradient(q, k, mask):
             assert_array_equal(np.asarray(found), np.full_like(q, wanted), strict=True)
+
+
+@pytest.mark.parametrize("size", ["67", "n"])
+def test_positions_and_sizes_to_a_traced_power(size):
+    @dsl.graph(inputs=[f"i64[{size}]"])
+    def powers(exponents):
+        positions = ops.range(0, exponents.shape[0], dtype=DType.int64)
+        length = ops.cast(exponents.shape[0], DType.int64)
+        return positions**exponents, length**exponents, positions ** (2**40)
+
+    exponents = np.arange(67)[::-1].copy()
+    wanted = [np.arange(67) ** exponents, 67**exponents, np.arange(67) ** 2**40]
+    assert_array_equal([*map(np.asarray, powers(exponents))], wanted)
+
+
+@pytest.mark.parametrize("size", ["70000", "n"])
+def test_products_of_positions_wrap_before_they_are_compared(size):
+    def signs(i, n):
+        return (i * i) * (i * i) < 0, i * n * 2654435761 < 0, i * n * n * 100_000 < 0
+
+    @dsl.graph(inputs=[f"i64[{size}]"])
+    def graph(x):
+        (n,) = x.shape
+        return signs(ops.range(0, n, dtype=DType.int64), ops.cast(n, DType.int64))
+
+    positions = np.arange(70_000)
+    assert_array_equal([*map(np.asarray, graph(positions))], signs(positions, 70_000))

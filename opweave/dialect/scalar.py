@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ Choice = TypeVar("Choice")
 
 _NO_LOOPS: frozenset[Loop] = frozenset()
 _SMALL = 2**40  # Constants below this can join index polynomials without risk of overflow.
+_LONG_AXIS = 2**31 - 1  # What a symbolic size is taken to reach, in judging that risk.
 
 
 class Loop(Atom):
@@ -277,6 +279,18 @@ def apply(op: str, first: Scalar, *rest: Operand) -> Scalar:
     return Scalar.make(op, first.dtype, [first, *map(first.like, rest)])
 
 
+def _is_like_an_offset(polynomial: Size) -> bool:
+    """Whether it is short and far from wrapping, which reasoning about indices would ignore."""
+
+    def largest(atom: Atom) -> int:
+        extent = atom.extent if isinstance(atom, Loop) else None
+        return max(extent, 2) if isinstance(extent, int) else _LONG_AXIS
+
+    terms = dims.terms(polynomial)
+    reach = sum(abs(c) * math.prod(map(largest, factors)) for factors, c in terms.items())
+    return len(terms) < 16 and reach < 2**62
+
+
 def _binary(name: str, a: Scalar, b: Scalar) -> Scalar:
     assert a.dtype is b.dtype, f"{name} of {a.dtype} and {b.dtype}"
     if a.dtype.is_float():
@@ -289,9 +303,7 @@ def _binary(name: str, a: Scalar, b: Scalar) -> Scalar:
     p, q = _polynomial(a), _polynomial(b)
     if p is not None and q is not None and name in ("add", "sub", "mul"):
         result = p + q if name == "add" else p - q if name == "sub" else p * q
-        if len(dims.terms(result)) < 16 and all(
-            abs(c) < _SMALL for c in dims.terms(result).values()
-        ):
+        if _is_like_an_offset(result):
             return index(result)
     sign = "s" if a.dtype.is_signed_integral() else "u"
     return apply(f"arith.{name}{sign * (name in ('div', 'rem', 'shr'))}i", a, b)
