@@ -1,6 +1,7 @@
 """Saved executables for a GPU, and a GPU under hard use."""
 
 import dataclasses
+import itertools
 import os
 import signal
 import subprocess
@@ -114,6 +115,39 @@ def test_ctrl_c_stops_an_endless_loop(device):
     finally:
         signal.signal(signal.SIGINT, before)
     assert spin(-1.0).item() == -1
+
+
+def interrupted_at(line, function, *args):
+    """Whether the call ran that many lines of the code that talks to the device."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return (
+            trace if frame.f_code.co_filename.endswith(("gpu/vulkan.py", "segments.py")) else None
+        )
+
+    sys.settrace(trace)
+    try:
+        function(*args)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def test_ctrl_c_at_any_line_leaves_the_device_usable(vulkan):
+    double = dsl.graph(lambda x: x * 2, inputs=["f32[n]"], device=vulkan)
+    short, long = np.ones(2, np.float32), np.arange(5, dtype=np.float32)
+    double(short), double(long)
+    for line in itertools.count():
+        stopped = interrupted_at(line, double, short)
+        assert_array_equal(np.asarray(double(long + line)), (long + line) * 2)
+        if not stopped:
+            break
+    assert line > 20
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -136,6 +136,7 @@ class Segment:
             recording = self._recording(shape.grids)
             table = np.concatenate((addresses, shape.words))[self._picks]
             if (contents := table.tobytes()) != recording.contents:
+                recording.contents = b""  # Unknown, if Ctrl-C comes during the upload.
                 self._gpu.upload(recording.table.address, table)
                 recording.contents = contents
             recording.replay()

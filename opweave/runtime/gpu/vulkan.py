@@ -156,8 +156,12 @@ class Vulkan(Gpu):
     def _submit(self, commands: Any) -> None:
         with _explained("run its work"):
             submission = vk.VkSubmitInfo(pCommandBuffers=[commands])
-            vk.vkQueueSubmit(self._queue, 1, [submission], vk.VK_NULL_HANDLE)
-            vk.vkQueueWaitIdle(self._queue)
+            try:
+                vk.vkQueueSubmit(self._queue, 1, [submission], vk.VK_NULL_HANDLE)
+                vk.vkQueueWaitIdle(self._queue)
+            except KeyboardInterrupt:
+                vk.vkQueueWaitIdle(self._queue)
+                raise
 
     def _transfer(self, target: int | None, source: int | None, count: int) -> None:
         """Copies between two addresses, where None is the staging buffer."""
@@ -168,6 +172,7 @@ class Vulkan(Gpu):
             for address in (source, target)
         )
         region = vk.VkBufferCopy(start - reading.address, offset - writing.address, count)
+        vk.vkResetCommandBuffer(self._transfers, 0)  # Ctrl-C may have left it half recorded.
         vk.vkBeginCommandBuffer(self._transfers, vk.VkCommandBufferBeginInfo())
         vk.vkCmdCopyBuffer(self._transfers, reading.buffer, writing.buffer, 1, [region])
         self._barrier(self._transfers)

@@ -99,18 +99,20 @@ class Walker:
 
     def check_status(self) -> None:
         """Raises the error of a kernel that failed. The kernels after it have done nothing."""
-        if self._is_unchecked:
-            self._is_unchecked, word = False, np.empty(1, np.int64)
-            self.gpu.download(self.gpu.status.address, word)
-            if status := int(word[0]):
-                self.gpu.upload(self.gpu.status.address, np.zeros(1, np.int64))
-                if status == abi.LOOP_CUT_SHORT:
-                    raise DeviceError(
-                        f"{self.gpu.model} ended a kernel's loop early: a software driver allows "
-                        "each thread 65,535 trips",
-                        "Use the CPU or a real GPU for an axis this long.",
-                    )
-                self._fail(status - 1)
+        if not self._is_unchecked:
+            return
+        self.gpu.download(self.gpu.status.address, word := np.empty(1, np.int64))
+        if status := int(word[0]):
+            self.gpu.upload(self.gpu.status.address, np.zeros(1, np.int64))
+        self._is_unchecked = False  # Only now, so that Ctrl-C leaves no failure to the next call.
+        if status == abi.LOOP_CUT_SHORT:
+            raise DeviceError(
+                f"{self.gpu.model} ended a kernel's loop early: a software driver allows "
+                "each thread 65,535 trips",
+                "Use the CPU or a real GPU for an axis this long.",
+            )
+        if status:
+            self._fail(status - 1)
 
     def _fail(self, failure: int) -> NoReturn:
         self.check_status()
