@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 
 import torch
 
-from fuzz.trials import COMPARISONS, Trial, compare
+from fuzz.trials import COMPARISONS, USUAL, Trial, compare
 from opweave.lowering.cpu import pool
 from opweave.runtime import cache
 
@@ -139,7 +139,7 @@ def main():
     add("--first", type=int, default=0, help="the number of the first graph")
     add("--processes", type=int, default=os.cpu_count())
     add("--size", type=int, default=3, help="mean statements in a graph (default: %(default)s)")
-    add("--only", nargs="+", choices=COMPARISONS, default=[*COMPARISONS], help="comparisons")
+    add("--only", nargs="+", choices=COMPARISONS, default=USUAL, help="comparisons")
     add("--shrink", type=int, metavar="NUMBER", help="shrink this graph, if it fails")
     args = parser.parse_args()
     if min(args.count, args.processes, args.size) < 1:

@@ -108,13 +108,13 @@ def narrow_vectors(program):
         with_reference(program, what="AVX2")
 
 
-def vulkan(program):
+def on_gpu(device, program):
     expectations = _expectations(program)
     with_reference(program, expectations)
-    graph = program.graph("vulkan")
+    graph = program.graph(device)
     for call, expected in enumerate(expectations):
-        found = _call(graph, program.parameters, expected.arguments, "vulkan")
-        expected.check(found, f"Vulkan, call {call}")
+        found = _call(graph, program.parameters, expected.arguments, device)
+        expected.check(found, f"{device}, call {call}")
 
 
 def mapped(program):

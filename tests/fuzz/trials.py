@@ -1,5 +1,6 @@
 """Numbered trials: which comparison a number gets, its program, and shrinking that."""
 
+import functools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,12 +25,14 @@ class Comparison:
 COMPARISONS = {
     "reparsed": Comparison(comparisons.reparsed, 5),
     "unfused": Comparison(comparisons.unfused, 4),
-    "vulkan": Comparison(comparisons.vulkan, 3),
+    "vulkan": Comparison(functools.partial(comparisons.on_gpu, "vulkan"), 3),
     "derivatives": Comparison(derivatives, 2, {"floats": ("f64",)}),
     "mixed-derivatives": Comparison(derivatives, 1),
     "vmap": Comparison(comparisons.mapped, 2, {"static": True, "without": ("ragged",)}),
     "avx2": Comparison(comparisons.narrow_vectors, 3),
+    "cuda": Comparison(functools.partial(comparisons.on_gpu, "cuda"), 3),
 }
+USUAL = [name for name in COMPARISONS if name != "cuda"]  # No software driver stands in for it.
 
 
 def compare(name, program):

@@ -12,8 +12,8 @@ from opweave import dsl
 from opweave.dsl import DType, ops
 
 
-def test_a_seeded_sample(vulkan):
-    command = [sys.executable, "-m", "fuzz", "--count", "3", "--processes", "1", "--only", vulkan]
+def test_a_seeded_sample(device):
+    command = [sys.executable, "-m", "fuzz", "--count", "3", "--processes", "1", "--only", device]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0 and "3 graphs, 0 failed" in done.stdout, done.stdout + done.stderr
 
