@@ -27,7 +27,7 @@ Operand: TypeAlias = "Scalar | float"
 Choice = TypeVar("Choice")
 
 _NO_LOOPS: frozenset[Loop] = frozenset()
-_SMALL = 2**40  # Constants below this can join index polynomials without risk of overflow.
+_SMALL = 2**40  # Larger constants never join index polynomials.
 _LONG_AXIS = 2**31 - 1  # What a symbolic size is taken to reach, in judging that risk.
 
 
