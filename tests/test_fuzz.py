@@ -38,6 +38,12 @@ def test_a_crash_is_reported_with_its_graph_and_the_run_goes_on():
     assert done.returncode == 1
 
 
+def test_a_missing_gpu_stops_the_run_before_it_starts():
+    done = fuzz("--only", "cuda", planted="m.os.environ['CUDA_VISIBLE_DEVICES'] = ''")
+    assert done.returncode == 2 and not done.stdout
+    assert "name the other comparisons with --only" in done.stderr
+
+
 def program_of(dtype, *lines):
     return Program({"x": Input(dtype, (9, 33))}, [{}], lines, ["y"])
 

@@ -11,13 +11,16 @@ import os
 import sys
 import time
 import traceback
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 
 import torch
 
 from fuzz.trials import COMPARISONS, USUAL, Trial, compare
+from opweave.errors import DeviceError
 from opweave.lowering.cpu import pool
 from opweave.runtime import cache
+from opweave.runtime.gpu.discovery import APIS, device_count
 
 THREADS = 3
 MOST_SECONDS = 300  # For one graph.
@@ -32,6 +35,12 @@ def _prepare():
     cache.cached = lambda key, machine, make: make()
     torch.set_num_threads(1)
     gc.freeze()  # Collections need not walk PyTorch's objects.
+
+
+def _require_gpus(names):
+    """Asks in another process, because workers cannot use a driver that was opened before them."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as other:
+        list(other.map(device_count, [name for name in names if name in APIS]))
 
 
 def _work(pipe):
@@ -144,6 +153,10 @@ def main():
     args = parser.parse_args()
     if min(args.count, args.processes, args.size) < 1:
         parser.error("--count, --processes and --size must be at least 1")
+    try:
+        _require_gpus(args.only)
+    except DeviceError as error:
+        parser.error(f"{error.message}: name the other comparisons with --only")
     _prepare()
     numbered = functools.partial(Trial, args.seed, size=args.size, names=tuple(args.only))
     if args.shrink is not None:
