@@ -56,3 +56,20 @@ def test_no_workgroup_goes_past_a_fixed_count_of_rows_of_symbolic_length(device)
     indices[:129] = np.arange(8) % 5
     found = dsl.graph(variances, inputs=[None, "i64[256, n, 8]"], device=device)(table, indices)
     assert_allclose(found, np.full((129, 1, 1), table[indices[0]].var()), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_rounding_is_exact_at_every_size(device, dtype):
+    rng, names = np.random.default_rng(0), ["round", "floor", "ceil", "trunc"]
+    x = rng.standard_normal(1000) * 2.0 ** rng.integers(-3, 60, 1000)
+    x = np.concatenate([x, np.floor(x) + 0.5, [0, -0.0, np.inf, -np.inf]], dtype=dtype)
+    found = dsl.graph(lambda x: [getattr(ops, name)(x) for name in names], device=device)(x)
+    for name, y in zip(names, map(np.asarray, found), strict=True):
+        assert_array_equal(y, getattr(np, name)(x), name)
+        assert_array_equal(np.signbit(y), np.signbit(x), name)
+
+
+def test_a_large_quotient_of_doubles_and_its_remainder(device):
+    x, y = np.array([1e9, -1e9, 1e12, 1e15]), np.array([17.123, 3.3, -5.7, 110.1])
+    found = dsl.graph(lambda x, y: (x // y, x % y, ops.fmod(x, y)), device=device)(x, y)
+    assert_array_equal([*map(np.asarray, found)], [x // y, x % y, np.fmod(x, y)])

@@ -173,6 +173,12 @@ class VulkanCode(Code):
             return self.math(
                 "math.copysign", self.apply("math.floor", self.apply("math.absf", x)), x
             )
+        if name == "math.roundeven" and x.element == "f64":
+            # Mesa 22.3 leaves an f64 above 2 ** 24 as it is. From 2 ** 52 on, all are integers.
+            size, limit = self.apply("math.absf", x), self.constant((1023 + 52) << 52, "f64")
+            rounded = self.apply("arith.subf", self.apply("arith.addf", size, limit), limit)
+            is_small = self.compare("arith.cmpf", "olt", size, limit)
+            return self.math("math.copysign", self.select(is_small, rounded, size), x)
         if name == "math.fma" and not self.target.fuses_fma:
             return self._exact_fma(*operands)
         return self.apply(name, *operands)
