@@ -86,4 +86,5 @@ def compute(name, parts, sources):
         return bits_of(product + typed(sources[2], product.dtype) if name == "mad" else product)
     if name == "div":
         return bits_of(x[0] / x[1] if x[0].dtype.kind == "f" else (x[0] - np.fmod(*x)) // x[1])
-    return bits_of(_fma(*x) if name == "fma" else _PLAIN[name](*x))
+    result = _fma(*x) if name == "fma" else _PLAIN[name](*x)
+    return bits_of(np.maximum(result, 0) if "relu" in parts else result)

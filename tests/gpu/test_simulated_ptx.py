@@ -6,6 +6,7 @@ from effort import LONG
 from programs import PROGRAMS, Program, causal, every_order
 from table import CASES, checks
 
+from opweave import dsl
 from opweave.dsl import ops
 
 WEIGHT = np.random.default_rng(0).normal(size=(512, 136)).astype(np.float16)
@@ -36,6 +37,12 @@ def simulated(driver):
 @pytest.mark.parametrize("name", PROGRAMS if LONG else QUICK)
 def test_a_simulated_schedule(name, simulated):
     PROGRAMS[name].check(simulated)
+
+
+def test_a_clamp_of_integers_that_is_one_instruction(driver, simulated):
+    x = np.arange(-3, 9, dtype=np.int32)
+    np.testing.assert_array_equal(dsl.graph(ops.relu6, device=simulated)(x), x.clip(0, 6))
+    assert "min.relu.s32" in driver.launches[0].function.ptx
 
 
 @pytest.mark.parametrize("major", [8, 9], ids=["mma", "wgmma"])
