@@ -38,6 +38,21 @@ def test_a_crash_is_reported_with_its_graph_and_the_run_goes_on():
     assert done.returncode == 1
 
 
+SLOW = """
+m.MOST_SECONDS = 2
+def compare(name, program):
+    for _ in range(10):
+        m.time.sleep(0.25 if name == "mixed-derivatives" else 60)
+        m.Expectation(program, 0)
+m.compare = compare
+"""
+
+
+def test_a_hang_is_reported_but_many_runs_of_the_reference_are_no_hang():
+    done = fuzz("--count", "2", "--only", "mixed-derivatives", "vmap", planted=SLOW)
+    assert "crashed or hung" in done.stdout and "Failed: [1]" in done.stderr
+
+
 def test_a_missing_gpu_stops_the_run_before_it_starts():
     done = fuzz("--only", "cuda", planted="m.os.environ['CUDA_VISIBLE_DEVICES'] = ''")
     assert done.returncode == 2 and not done.stdout

@@ -16,6 +16,7 @@ from multiprocessing.connection import wait
 
 import torch
 
+from fuzz.oracle import Expectation
 from fuzz.trials import COMPARISONS, USUAL, Trial, compare
 from opweave.errors import DeviceError
 from opweave.lowering.cpu import pool
@@ -23,7 +24,7 @@ from opweave.runtime import cache
 from opweave.runtime.gpu.discovery import APIS, device_count
 
 THREADS = 3
-MOST_SECONDS = 300  # For one graph.
+MOST_SECONDS = 300  # Between runs of the reference, of which a graph may need hundreds.
 TRIALS_PER_WORKER = 1000  # MLIR never frees types and attributes.
 
 
@@ -43,9 +44,14 @@ def _require_gpus(names):
         list(other.map(device_count, [name for name in names if name in APIS]))
 
 
+def _restart_watchdog():
+    faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+
+
 def _work(pipe):
     """For each trial that comes, sends its program and then its outcome."""
     faulthandler.enable()
+    Expectation.before_run = staticmethod(_restart_watchdog)
 
     def action(name, program):
         pipe.send(("program", str(program)))
@@ -53,7 +59,7 @@ def _work(pipe):
             pipe.send(("count", "given static shapes"))
 
     while trial := pipe.recv():
-        faulthandler.dump_traceback_later(MOST_SECONDS, exit=True)
+        _restart_watchdog()
         try:
             trial.run(functools.partial(action, trial.name))
             pipe.send(("passed", ""))

@@ -19,6 +19,8 @@ class MismatchError(AssertionError):
 class Expectation:
     """What one call of a program gives: its results, and then its arguments as it leaves them."""
 
+    before_run = staticmethod(lambda: None)
+
     def __init__(self, program, call):
         self.function, self.arguments = program.function, program.arguments(call)
         self.values = self.run(Reference())
@@ -27,6 +29,7 @@ class Expectation:
 
     @np.errstate(all="ignore")
     def run(self, reference, arguments=None):
+        self.before_run()
         args = [np.array(x) for x in arguments or self.arguments]
         return [np.asarray(x) for x in (*self.function(reference)(*args), *args)]
 
