@@ -73,6 +73,13 @@ def test_a_schedule_at_odd_sizes(machine, name, symbolic):
     with_reference(program_of(name, "f32", symbolic))
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f64", "bf16"])
+@pytest.mark.parametrize("columns", [17, 40, 64, 150])
+def test_one_row_times_a_packed_weight(machine, dtype, columns):
+    inputs = {"x": Input(dtype, (1, 1100)), "w": Input(dtype, (1100, columns))}
+    with_reference(Program(inputs, [{}], [], ["ops.matmul(x, w)"]))
+
+
 @pytest.mark.parametrize("width", [1, 131])
 def test_causal_attention_skips_no_block_of_an_epilogue_as_large_as_its_scores(width):
     inputs = {"x": Input("f32", (131, 8)), "v": Input("f32", (131, width))}

@@ -29,6 +29,7 @@ from opweave.lowering.cpu.tile import Tile
 from opweave.lowering.loops import merge_loops, new_loop, stride
 from opweave.lowering.steps import Step, is_contraction, is_long
 from opweave.passes.kernel import Kernel, Stage, extent_of, offset_of
+from opweave.passes.weights import PANEL
 
 MOST_BLOCK_ROWS = 1024
 FEWEST_TASKS = 8
@@ -76,6 +77,8 @@ def _panel_width(frame: Frame, stage: Stage, rows: Size, packed: bool) -> int:
     lanes, widest = lanes_of(machine, stage), machine.registers // 8
     if not is_long(rows, 2) and not packed:
         widest = machine.registers // 2 // max(int(rows), 1)  # Reads long runs of each row.
+    elif not is_long(rows, 1):
+        widest = min(machine.registers // 2, PANEL // lanes)  # Reads a panel once, in order.
     if not isinstance(columns, int):
         return lanes * widest
 
@@ -87,7 +90,7 @@ def _panel_width(frame: Frame, stage: Stage, rows: Size, packed: bool) -> int:
     choices = [
         v
         for v in range(widest, 0, -1)
-        if not packed or columns <= lanes * v or 64 % (lanes * v) == 0
+        if not packed or columns <= lanes * v or PANEL % (lanes * v) == 0
     ]
     return lanes * min(choices, key=cost)
 
@@ -142,7 +145,7 @@ def _is_panel(tile: Tile, vectors: Scalar, depth: Loop) -> bool:
         len(loads) == 1
         and stride(loads[0], own) == 1
         and isinstance(steps[0], int)
-        and 0 < steps[0] <= 64
+        and 0 < steps[0] <= PANEL
     )
 
 
