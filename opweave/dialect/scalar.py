@@ -28,7 +28,7 @@ Choice = TypeVar("Choice")
 
 _NO_LOOPS: frozenset[Loop] = frozenset()
 _SMALL = 2**40  # Larger constants never join index polynomials.
-_LONG_AXIS = 2**31 - 1  # What a symbolic size is taken to reach, in judging that risk.
+_LONG_AXIS = 2**31 - 1  # What a symbolic size is taken to reach, in judging overflow.
 
 
 class Loop(Atom):
