@@ -72,6 +72,10 @@ class BoundsError(OpweaveError, IndexError):
     """An index is out of range."""
 
 
+class CheckError(OpweaveError, RuntimeError):
+    """A check in an imported program failed, where its own framework raises too."""
+
+
 class TraceError(OpweaveError, TypeError):
     """A traced value was used as if it had contents, or outside its trace."""
 
@@ -94,3 +98,13 @@ class IRError(OpweaveError, ValueError):
 
 class LoadError(OpweaveError, ValueError):
     """A file is damaged, is of another kind or version, or has no code that can run here."""
+
+
+# What a compiled graph may raise, by the name that its IR and its plan use.
+FAILURES: dict[str, type[OpweaveError]] = {
+    "shape": ShapeError,
+    "bounds": BoundsError,
+    "dtype": DTypeError,
+    "check": CheckError,
+    "collective": CollectiveError,
+}

@@ -16,7 +16,7 @@ REFERENCE = runpy.run_path(str(Path(__file__).parent.parent / "tools" / "op_refe
 
 # They act on the host, serve custom kernels or draw random numbers, so PyTorch is no reference.
 TESTED_ELSEWHERE = {
-    "max_over", "min_over", "register_callback", "register_kernel", "sum_over",
+    "check", "max_over", "min_over", "register_callback", "register_kernel", "sum_over",
     "fold_in", "random_bits", "random_int", "random_normal",
 }  # fmt: skip
 DIFFERENTIABLE = [case for case in CASES if case.wrt]

@@ -69,12 +69,14 @@ def test_the_padding_of_a_packed_weight_is_out_of_range():
         f(np.array([70]))
 
 
-def test_a_read_only_mapping_is_not_copied(tmp_path):
-    np.save(tmp_path / "w.npy", whole(500, 500, seed=4))
+def test_a_mapped_array_is_a_snapshot(tmp_path):
+    np.save(tmp_path / "w.npy", before := whole(500, 500, seed=4))
     w = np.load(tmp_path / "w.npy", mmap_mode="r")
     f = dsl.graph(lambda x: x + w)
-    assert_array_equal(f(whole(500)), whole(500) + w)
-    assert any(np.shares_memory(form, w) for form in weights._forms.values())
+    f(whole(500))
+    np.save(tmp_path / "w.npy", before + 1)
+    assert_array_equal(f(whole(500)), whole(500) + before)
+    assert_array_equal(f(whole(1, 500)), whole(1, 500) + before)
 
 
 def test_views_of_one_array_are_told_apart():

@@ -38,7 +38,7 @@ FAMILIES = {
     "Losses": ["losses"],
     "Fused backward ops": ["backward"],
     "Random numbers": ["randomness"],
-    "Control flow": ["control", "regions", "scanning"],
+    "Control flow": ["control", "checks", "regions", "scanning"],
     "Buffers": ["buffers"],
     "Several devices or ranks": ["collectives"],
     "Custom kernels": ["custom", "kernel_body"],

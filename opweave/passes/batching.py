@@ -73,10 +73,10 @@ class _Batcher(Cloner):
             return self._mark(
                 op, [self[x] for x in block.outputs], [x in self.batched for x in block.outputs]
             )
-        if definition is ops.check:
+        if definition is ops.check_op:
             return self.copy(op, [_in_every_lane(operands[0])])
         if definition is ops.bind_dim and not dims.symbol_name(op.dim):
-            ops.check(
+            ops.check_op(
                 _in_every_lane(operands[0] == op.dim), op.message or f"a size differs from {op.dim}"
             )
             return []

@@ -12,10 +12,9 @@ from typing import Literal, TypeAlias, TypeVar
 
 from opweave.dims import Size
 from opweave.dtypes import DType
-from opweave.errors import BoundsError, CollectiveError, OpweaveError, ShapeError, Source
+from opweave.errors import FAILURES, OpweaveError, Source
 
 LARGEST_DIM = 2**56
-_ERRORS = {"shape": ShapeError, "bounds": BoundsError, "collective": CollectiveError}
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,14 @@ class Memory:
 
 @dataclass(frozen=True)
 class Failure:
-    kind: str  # "shape", "bounds" or "collective".
+    kind: str  # A key of `FAILURES`.
     message: str
     source: Source | None
     sizes: tuple[str, ...] = ()  # Dims whose values help to explain it.
 
     def error(self, values: Mapping[str, int]) -> OpweaveError:
         known = ", ".join(f"{name} is {values[name]}" for name in self.sizes)
-        return _ERRORS[self.kind](self.message, f"Here {known}." if known else "", self.source)
+        return FAILURES[self.kind](self.message, f"Here {known}." if known else "", self.source)
 
 
 @dataclass(frozen=True)

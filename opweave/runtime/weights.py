@@ -3,12 +3,11 @@
 Forms are found by the contents of their source arrays, and live while an executable holds them.
 """
 
-import mmap
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +18,7 @@ from opweave.runtime.array import aligned_copy, in_place, row_major
 from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.resident import Resident
 from opweave.runtime.slabs import Slabs
+from opweave.runtime.unchanging import is_in_file, is_unchanging, release_pages
 
 Data: TypeAlias = npt.NDArray[Any]
 
@@ -33,24 +33,8 @@ def _digest(array: Data) -> tuple[Any, ...]:
     flipped = array.flags.f_contiguous and not array.flags.c_contiguous
     contents = row_major(array.T if flipped else array).reshape(-1).view(np.uint8)
     digest = xxhash.xxh3_128_digest(contents.data)
-    _release_pages(array)
+    release_pages(array)
     return array.dtype.name, array.shape, flipped, digest
-
-
-def _read_only_mapping(array: Data) -> mmap.mmap | None:
-    """The mapped file that `array` is a plain part of."""
-    owner, read_only = cast(Any, array), False
-    while isinstance(owner, np.ndarray):
-        read_only = isinstance(owner, np.memmap) and owner.mode == "r"
-        owner = owner.base
-    plain = array.flags.c_contiguous and array.flags.aligned and array.size
-    return owner if read_only and plain and isinstance(owner, mmap.mmap) else None
-
-
-def _release_pages(array: Data) -> None:
-    """Leaves a file's pages to the system's cache, or a packed weight would be resident twice."""
-    if (mapping := _read_only_mapping(array)) is not None:
-        mapping.madvise(mmap.MADV_DONTNEED)
 
 
 @dataclass(frozen=True)
@@ -63,7 +47,7 @@ class Weight:
     def original(self) -> Data:
         if (kept := _forms.get(self.digest)) is not None:
             return kept  # type: ignore[no-any-return]
-        if _digest(self.array) != self.digest:
+        if not is_unchanging(self.array) and _digest(self.array) != self.digest:
             raise ArgumentError(
                 f"a captured array of shape {self.array.shape} was edited after the graph used it, "
                 "and its old contents are needed again",
@@ -77,8 +61,10 @@ class Weight:
 
         def copy() -> Data:
             data = self.original()
-            return aligned_copy(data) if _read_only_mapping(data) is None else data
+            return data if is_unchanging(data) and data.size else aligned_copy(data)
 
+        if is_in_file(self.array) and self.array.size:  # Only its own graph may depend on a file.
+            return row_major(self.array)
         return _stored(self.digest, copy)
 
 
@@ -132,7 +118,7 @@ def prepared(
         originals = [source.original() for source in sources]
         form = in_place(prepare(*originals))
         for original in originals:
-            _release_pages(original)
+            release_pages(original)
         return form if isinstance(form, Resident) else _slabs.holding(form)
 
     return _stored(key, make)

@@ -1,20 +1,19 @@
 """Data-dependent dims, and the checks that cannot be made until run time."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from opweave import dims
-from opweave.dialect import promotion
-from opweave.dialect.definition import primitive
+from opweave.dialect import ops, promotion
+from opweave.dialect.definition import primitive, wrapper
 from opweave.dialect.parameters import DimParameter
 from opweave.dialect.value import Value
 from opweave.dims import Size
 from opweave.dtypes import DType
-from opweave.errors import BoundsError, ShapeError
+from opweave.errors import FAILURES
 
-__all__ = ["bind_dim", "check", "require", "require_equal", "require_op"]
+__all__ = ["bind_dim", "check", "check_op", "require", "require_equal", "require_op"]
 
-Failure = Literal["shape", "bounds"]
-FAILURES = {"shape": ShapeError, "bounds": BoundsError}
+Failure = Literal["shape", "bounds", "dtype", "check"]
 
 
 @primitive(effect="bind")
@@ -24,11 +23,21 @@ def bind_dim(count: Value, dim: DimParameter, message: str = "") -> None:
     promotion.check_dtype(count, [DType.int64], "the count")
 
 
-@primitive(effect="check")
-def check(holds: Value, message: str, failure: Failure = "shape") -> None:
+@primitive(name="check", effect="check")
+def check_op(holds: Value, message: str, failure: Failure = "shape") -> None:
     """Stops the graph with an error unless a rank-0 boolean is true."""
     promotion.check_rank(holds, 0, "the condition")
     promotion.check_dtype(holds, [DType.bool], "the condition")
+
+
+@wrapper
+def check(condition: Any, message: str) -> None:
+    """Raises `CheckError` when the graph runs, unless every element of `condition` is true."""
+    holds = promotion.as_value(condition)
+    promotion.check_dtype(holds, [DType.bool], "the condition")
+    check_op(
+        ops.reshape(ops.reduce_min(holds, None), []) if holds.rank else holds, message, "check"
+    )
 
 
 @primitive(name="require", effect="require")

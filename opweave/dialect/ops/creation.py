@@ -229,7 +229,7 @@ def range(
         if length is not None and (wanted == length or not dims.symbol_name(wanted)):
             ops.require_equal(length, wanted, message)
         else:
-            ops.check(step != 0, "the step of a range cannot be 0")
+            ops.check_op(step != 0, "the step of a range cannot be 0")
             count = ops.cast(ops.maximum(-((start - stop) // step), 0), DType.int64)
             ops.bind_dim(count if length is None else size(length), wanted, message)
         return ops.convert(_range(start, step, wanted), dtype)

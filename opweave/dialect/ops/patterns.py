@@ -130,7 +130,7 @@ def _repeat_runs(x: Value, repeats: Value, axis: Axis, out_dim: DimParameter) ->
             f"or one for each position of axis {axis} of {x.type}"
         )
     counts = promotion.conform(ops.as_positions(repeats), [length])
-    ops.check(ops.reshape(ops.reduce_min(counts), []) >= 0, "repeats cannot be negative")
+    ops.check_op(ops.reshape(ops.reduce_min(counts), []) >= 0, "repeats cannot be negative")
     message = f"out_dim is {out_dim}, which is not the sum of the repeats"
     ops.bind_dim(ops.reshape(ops.sum(counts), []), out_dim, message)
     # A position of the result comes from the run after all those that have ended by then.

@@ -121,7 +121,7 @@ def random_int(key: Any, shape: Sequence[DimLike], low: Any, high: Any) -> Value
         promotion.check_dtype(bound, INTEGERS - {DType.uint64}, "a bound")
         promotion.check_rank(bound, 0, "a bound")
     low, high = ops.convert(low, DType.int64), ops.convert(high, DType.int64)
-    ops.check(low < high, "random_int: low must be less than high")
+    ops.check_op(low < high, "random_int: low must be less than high")
     offset = random_bits(key, shape, DType.uint64) % ops.convert(high - low, DType.uint64)
     return ops.convert(offset, DType.int64) + low  # type: ignore[no-any-return]
 
