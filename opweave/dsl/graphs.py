@@ -23,6 +23,7 @@ from opweave.errors import ArgumentError
 from opweave.runtime.array import Buffer
 from opweave.runtime.convention import Convention
 from opweave.runtime.executable import Executable
+from opweave.runtime.keywords import Keywords
 from opweave.runtime.locks import ForgottenOnFork
 from opweave.runtime.profile import Event, Profile
 from opweave.runtime.weights import Snapshots, Weight
@@ -202,8 +203,9 @@ class GraphFunction:
         recorder = tracing.Recorder(self._named, self._snapshots)
         function, results = self._trace(recorder, form, inputs, scalars)
         sources = {name: self._supplied(name, weight) for name, weight in recorder.arrays.items()}
+        keywords = Keywords.of_call(self._parameters.signature, self._parameters._places(form))
         convention = Convention(
-            self._name, form.tree, results, self._parameters.labels(form), scalars
+            self._name, form.tree, results, self._parameters.labels(form), scalars, keywords
         )
         executable = shipping.assemble(function, self._place, convention, sources, events)
         self._snapshots.keep_traced()

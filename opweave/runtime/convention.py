@@ -8,6 +8,7 @@ import numpy as np
 import optree
 
 from opweave.dtypes import DType
+from opweave.runtime.keywords import Keywords
 
 # The dtype in which each kind of Python scalar is passed.
 WIDE = {bool: DType.bool, int: DType.int64, float: DType.float64}
@@ -24,6 +25,7 @@ class Convention:
     results: optree.PyTreeSpec
     labels: tuple[str, ...]  # Each input, as the user would name it.
     scalars: tuple[type | None, ...]  # The type of each input that is a Python scalar.
+    keywords: Keywords
 
     def check(self, inputs: Sequence[Any], results: int) -> None:
         """Raises unless it suits a function with inputs of these types, and that many results."""
@@ -31,6 +33,7 @@ class Convention:
         if (
             self.arguments.type is not tuple
             or len(counts) > 1
+            or len(self.keywords.names) != self.arguments.num_children
             or self.results.num_leaves != results
             or any(
                 kind and (x.shape or x.dtype is not WIDE[kind])

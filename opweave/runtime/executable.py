@@ -18,7 +18,10 @@ from opweave.runtime.saved.portable import compiler
 
 
 class Executable:
-    """One compiled signature of a graph. It takes the arguments that are not static."""
+    """One compiled signature of a graph.
+
+    It takes the arguments that are not static, by position or by the function's names for them.
+    """
 
     def __init__(
         self,
@@ -36,6 +39,8 @@ class Executable:
         self._has_conditions = any(not size.isidentifier() for size in self._plan.sizes)
         takes_leaves = convention.arguments.is_one_level() and not self._has_conditions
         self._direct = self._entry.call if takes_leaves and self._is_plain else None
+        count = len(convention.keywords.names)  # A call with that many needs no binding.
+        self._plain_count = count if convention.keywords.positional == count else None
 
     @property
     def kernels(self) -> list[str]:
@@ -72,14 +77,12 @@ class Executable:
         )
         return f"<Executable {self._convention.name}({inputs}) -> ({outputs})>"
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self._plain_count:
+            args = self._convention.keywords.bind(self._convention.name, args, kwargs)
         if self._direct and (result := self._direct(*args)) is not None:
             return result
         expected, name = self._convention.arguments, self._convention.name
-        if len(args) != expected.num_children:
-            raise ArgumentError(
-                f"{name} takes {expected.num_children} arguments, but got {len(args)}"
-            )
         leaves, found = optree.tree_flatten(args)
         if not nests.alike(found, expected):
             raise ArgumentError(

@@ -16,6 +16,7 @@ from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.resident import Resident
 from opweave.runtime.gpu.target import Target
+from opweave.runtime.keywords import Keywords
 from opweave.runtime.linking import Linked
 from opweave.runtime.machine import Machine
 from opweave.runtime.saved import container
@@ -76,7 +77,11 @@ def _convention(manifest: Any) -> Convention:
     arguments, results = (nests.rebuild(manifest[part]) for part in ("arguments", "results"))
     labels = tuple(map(str, manifest["labels"]))
     scalars = tuple(_SCALARS[kind] for kind in manifest["scalars"])
-    return Convention(str(manifest["name"]), arguments, results, labels, scalars)
+    if "keywords" in manifest:
+        keywords = Keywords(tuple(manifest["keywords"]), int(manifest["positional"]))
+    else:
+        keywords = Keywords.of_labels(arguments, labels)
+    return Convention(str(manifest["name"]), arguments, results, labels, scalars, keywords)
 
 
 def _portable(manifest: Any, arrays: Sequence[Data]) -> Portable:

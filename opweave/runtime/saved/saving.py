@@ -37,6 +37,8 @@ def save(path: PathLike, contents: Contents) -> None:
         "arguments": nests.describe(convention.arguments),
         "results": nests.describe(convention.results),
         "labels": convention.labels,
+        "keywords": convention.keywords.names,
+        "positional": convention.keywords.positional,
         "scalars": [kind and kind.__name__ for kind in convention.scalars],
         "ir": number(portable.ir.encode()),
         "weights": {
