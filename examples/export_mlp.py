@@ -36,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     sources = [Path(__file__).with_name("run_mlp.c"), folder / "mlp.o"]
     options = ["-I", folder, "-lm", "-pthread", "-o", folder / "run_mlp"]
-    subprocess.run([*shlex.split(os.environ.get("CC", "cc")), *sources, *options], check=True)
+    compiler = map(os.path.expanduser, shlex.split(os.environ.get("CC", "")) or ["cc"])
+    subprocess.run([*compiler, *sources, *options], check=True)
 
     x = random.standard_normal((37, 256), np.float32)
     text = " ".join(map(str, x.flat))

@@ -1,8 +1,8 @@
 """Whether to run the slow checks too."""
 
-import os
-
 import pytest
 
-LONG = os.environ.get("OPWEAVE_LONG_TESTS") == "1"
+from opweave.runtime import settings
+
+LONG = settings.switch("OPWEAVE_LONG_TESTS")
 long = pytest.mark.skipif(not LONG, reason="set OPWEAVE_LONG_TESTS=1")

@@ -9,6 +9,7 @@ import resource
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -267,13 +268,15 @@ def test_a_full_cache_folder_only_costs_time(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_read_only_cache_folder_is_read_and_only_costs_time(tmp_path, monkeypatch):
+def test_a_read_only_cache_folder_is_read_and_only_costs_time(monkeypatch, request):
+    made = tempfile.TemporaryDirectory()  # Unlike pytest's, another user can reach it.
+    request.addfinalizer(made.cleanup)
+    tmp_path = Path(made.name)
+
     def old(x):
         return x + 5
 
     def run():
-        os.chdir(tmp_path)
-        os.environ["OPWEAVE_CACHE_DIR"] = "."
         if os.geteuid() == 0:  # Modes do not bind root.
             os.seteuid(65534)
         assert dsl.graph(lambda x: x + 6)(1).item() == 7

@@ -77,6 +77,6 @@ def test_an_element_that_no_kernel_wrote_is_nan(monkeypatch):
 
 
 def test_another_setting_is_refused(monkeypatch):
-    monkeypatch.setenv("OPWEAVE_CHECK_MEMORY", "yes")
-    with pytest.raises(ValueError, match="OPWEAVE_CHECK_MEMORY must be 0 or 1, not 'yes'"):
+    monkeypatch.setenv("OPWEAVE_CHECK_MEMORY", "maybe")
+    with pytest.raises(ValueError, match=r"OPWEAVE_CHECK_MEMORY must be 0 or 1, .* not 'maybe'"):
         dsl.graph(lambda x: x)(X)

@@ -14,6 +14,8 @@ from pathlib import Path
 import platformdirs
 import xxhash
 
+from opweave.errors import ArgumentError
+from opweave.runtime import settings
 from opweave.runtime.atomic import replacing
 from opweave.runtime.machine import Machine
 
@@ -22,8 +24,13 @@ _SUFFIX = ".opweave"
 _OURS = re.compile(r"([0-9a-f]{32}|unfinished-[0-9a-f]{16})\.opweave")  # Not a saved executable.
 
 
-def folder() -> Path:
-    return Path(os.environ.get("OPWEAVE_CACHE_DIR") or platformdirs.user_cache_dir("opweave"))
+def folder() -> Path | None:
+    """None if the cache is turned off."""
+    return settings.folder("OPWEAVE_CACHE_DIR", platformdirs.user_cache_dir("opweave"))
+
+
+with contextlib.suppress(ArgumentError, OSError):  # A compile reports a bad setting.
+    folder()  # This fixes a relative one, before the program can change directory.
 
 
 @functools.cache
@@ -36,7 +43,11 @@ def compiler_version() -> bytes:
 def cached(key: str, machine: Machine, make: Callable[[], bytes]) -> bytes:
     """What `make` gave for this key, compiler and machine, now or in an earlier process."""
     name = xxhash.xxh3_128_hexdigest(compiler_version() + f"{machine}{key}".encode())
-    path = folder() / f"{name}{_SUFFIX}"
+    path = None
+    with contextlib.suppress(OSError):
+        path = (place := folder()) and place / f"{name}{_SUFFIX}"
+    if path is None:
+        return make()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:16] == xxhash.xxh3_128_digest(name.encode() + stored[16:]):
@@ -60,7 +71,7 @@ def _write(path: Path, data: bytes) -> None:
 def entries() -> list[tuple[os.stat_result, Path]]:
     """The files of the cache, the one that was used last first."""
     found = []
-    for path in folder().glob(f"*{_SUFFIX}"):
+    for path in place.glob(f"*{_SUFFIX}") if (place := folder()) else ():
         if _OURS.fullmatch(path.name):
             with contextlib.suppress(FileNotFoundError):  # Another process has removed it.
                 found.append((path.stat(), path))

@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from opweave.errors import ArgumentError
+from opweave.runtime import settings
 from opweave.runtime.abi import LINE_WORDS, MOST_THREADS, POOL_WORDS, Pool, Worker
 from opweave.runtime.cpython import address_of, python_function
 
@@ -26,15 +26,11 @@ def _quota() -> float:
 
 @functools.cache
 def thread_count() -> int:
-    if setting := os.environ.get("OPWEAVE_NUM_THREADS"):
-        if not setting.isdecimal() or not 1 <= int(setting) <= MOST_THREADS:
-            raise ArgumentError(
-                f"OPWEAVE_NUM_THREADS must be from 1 to {MOST_THREADS}, not {setting!r}"
-            )
-        return int(setting)
+    if chosen := settings.count("OPWEAVE_NUM_THREADS", MOST_THREADS):
+        return chosen
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # The ranks of an MPI job that are on this machine share it.
-    ranks = max(int(os.environ.get(name, 1)) for name in _LOCAL_RANKS)
+    ranks = max(settings.count(name, 2**31) or 1 for name in _LOCAL_RANKS)
     share = math.ceil(min(os.cpu_count() or 1, _quota())) // ranks
     return max(min(cpus, share, MOST_THREADS), 1)
 

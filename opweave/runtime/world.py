@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opweave.errors import CollectiveError
-from opweave.runtime import abi
+from opweave.runtime import abi, settings
 from opweave.runtime.abi import Mpi
 from opweave.runtime.machine import Library
 from opweave.runtime.plan import Collective, Plan
@@ -33,7 +33,7 @@ def world() -> World:
     Pass it to a collective op in place of `signal_buffers`. Every rank must call this, and from
     then on an uncaught exception in one of them ends the whole job.
     """
-    if "mpi4py.MPI" in sys.modules or any(name in os.environ for name in _LAUNCHER_VARIABLES):
+    if "mpi4py.MPI" in sys.modules or any(map(settings.text, _LAUNCHER_VARIABLES)):
         return _job().world
     return World(0, 1)
 

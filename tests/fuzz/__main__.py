@@ -20,7 +20,7 @@ from fuzz.oracle import Expectation
 from fuzz.trials import COMPARISONS, USUAL, Trial, compare
 from opweave.errors import DeviceError
 from opweave.lowering.cpu import pool
-from opweave.runtime import cache
+from opweave.runtime import cache, settings
 from opweave.runtime.gpu.discovery import APIS, device_count
 
 THREADS = 3
@@ -31,7 +31,7 @@ TRIALS_PER_WORKER = 1000  # MLIR never frees types and attributes.
 def _prepare():
     """Every loop with two tasks is shared among threads, and nothing comes from the cache."""
     os.environ["OPWEAVE_NUM_THREADS"] = str(THREADS)
-    os.environ.setdefault("OPWEAVE_CHECK_MEMORY", "1")
+    os.environ["OPWEAVE_CHECK_MEMORY"] = settings.text("OPWEAVE_CHECK_MEMORY") or "1"
     pool.PARALLEL_WORK = 0
     cache.cached = lambda key, machine, make: make()
     torch.set_num_threads(1)

@@ -1,19 +1,24 @@
 """Devices and tools. One that is missing skips its tests, unless OPWEAVE_REQUIRE names it."""
 
 import functools
-import os
 import shutil
 
 import pytest
 import stand_in
 
 from opweave.errors import DeviceError
+from opweave.runtime import settings
 from opweave.runtime.gpu import discovery
 from opweave.runtime.gpu.discovery import open_gpu
 
+NEEDS = ("vulkan", "cuda", "ptxas", "spirv-val")
+REQUIRED = settings.text("OPWEAVE_REQUIRE").lower().replace(",", " ").split()
+if unknown := set(REQUIRED) - set(NEEDS):
+    raise pytest.UsageError(f"OPWEAVE_REQUIRE takes {', '.join(NEEDS)}, not {min(unknown)!r}")
+
 
 def missing(name, reason):
-    (pytest.fail if name in os.environ.get("OPWEAVE_REQUIRE", "").split() else pytest.skip)(reason)
+    (pytest.fail if name in REQUIRED else pytest.skip)(reason)
 
 
 def usable(api):

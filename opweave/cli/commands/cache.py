@@ -2,6 +2,8 @@
 
 import argparse
 
+from opweave.errors import ArgumentError
+
 
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -16,6 +18,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from opweave.runtime import cache
 
+    if cache.folder() is None:
+        raise ArgumentError("there is no cache, because OPWEAVE_CACHE_DIR turns it off")
     if options.action == "dir":
         return print(cache.folder())
     if options.action == "clear":
