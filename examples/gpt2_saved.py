@@ -10,6 +10,7 @@ import time
 STARTED = time.perf_counter()  # Before the other imports, so that the first token's time has them.
 
 import argparse
+import resource
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,12 +43,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("file", type=Path, help="what gpt2.py --save wrote")
     parser.add_argument("--prompt", required=True, help="the text to continue")
     parser.add_argument("--tokens", type=int, default=50, help="how many tokens to add, at most")
+    parser.add_argument(
+        "--mmap", action="store_true", help="keep the weights in the file, which must not change"
+    )
     args = parser.parse_args(argv)
     if args.tokens < 1:
         parser.error("--tokens must be at least 1")
     times, pending = [], args.prompt
     try:
-        step = runtime.load(args.file)
+        before = time.perf_counter()
+        step = runtime.load(args.file, mmap=args.mmap)
+        loading = time.perf_counter() - before
         tokenizer = Tokenizer.from_buffer(Path(f"{args.file}.tokenizer.json").read_bytes())
         characters = decoders.DecodeStream()
         for token in generate(step, tokenizer.encode(args.prompt).ids, args.tokens):
@@ -63,6 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     report = f"{len(times)} tokens; first token after {times[0] - STARTED:.2f} s"
     if len(times) > 1:
         report += f"; then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak /= 2**20 if sys.platform == "darwin" else 2**10  # It is in bytes or in KiB.
+    report += f"; loading took {loading:.2f} s; peak memory {peak:.0f} MiB"
     print(f"{report}; MLIR imported: {bool(sys.modules.get('torch_mlir'))}", file=sys.stderr)
     return 0
 

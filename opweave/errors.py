@@ -26,10 +26,15 @@ class Source(NamedTuple):
     function: str = ""
     others: tuple["Source", ...] = ()  # For a kernel, the lines of the other ops in it.
 
+    @property
+    def text(self) -> str:
+        """The line itself. A bare name is from a saved file, and any file here may have it."""
+        is_ours = os.sep in self.file or self.file.startswith("<")
+        return linecache.getline(self.file, self.line).strip() if is_ours else ""
+
     def __str__(self) -> str:
         place = f"  {self.file}:{self.line}" + (f", in {self.function}" if self.function else "")
-        text = linecache.getline(self.file, self.line).strip()
-        return f"{place}\n    {text}" if text else place
+        return f"{place}\n    {self.text}" if self.text else place
 
 
 def user_source() -> Source | None:

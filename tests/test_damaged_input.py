@@ -100,12 +100,12 @@ def test_a_saved_executable_with_a_wrong_manifest_is_refused_or_loads(build, tmp
         lambda a, k: {"y": [ops.relu(a["x"] @ w) * k]}, inputs=[{"x": "f32[n, 70]"}, None]
     )
     graph.compile({"x": x}, 2).save(path)
-    data, (manifest, _) = path.read_bytes(), container.read(path)
+    with path.open("rb") as file:
+        data, (manifest, _) = path.read_bytes(), container.read(file)
     if build == "another":
         manifest |= {"build": "00", "native": None}
     outcomes = collections.Counter()
     for rng in seeded(200):
-        path.unlink()  # An executable may still map the old file.
         path.write_bytes(resealed(data, mutated_json(rng, manifest)))
         try:
             loaded = runtime.load(path)

@@ -91,7 +91,8 @@ def test_one_program_links_two_graphs(tmp_path, target):
     refused = "a size is negative or too large, or an input is null | 13 24"
     expected = int((x @ w).astype("f8").ravel() @ (np.arange(300 * 100) % 7))
     assert lines[0] == "no error 2.5 3 0.5 1 | 1 3f80 | 13 24"
-    assert f"{__file__}:{step.__code__.co_firstlineno + 1}" in lines[1] and "range" in lines[1]
+    assert lines[1].startswith(f"test_export.py:{step.__code__.co_firstlineno + 1}: ")
+    assert "range" in lines[1]
     assert lines[2:] == [
         refused,
         refused,

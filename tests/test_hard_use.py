@@ -124,10 +124,10 @@ def test_a_fork_while_other_threads_call_trace_and_compile(monkeypatch):
     def compile_():
         assert dsl.graph(lambda x: x * 77)(1).item() == 77
 
-    def lowered_slowly(*args):
+    def lowered_slowly(*args, **options):
         lowering.set()
         time.sleep(0.1)
-        return lowered(*args)
+        return lowered(*args, **options)
 
     def child():
         assert_array_equal(stuck(product(x)), x @ W + 2)

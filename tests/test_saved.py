@@ -3,9 +3,11 @@
 import collections
 import dataclasses
 import errno
+import gc
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -22,6 +24,7 @@ from opweave.runtime.gpu.target import TYPICAL
 from opweave.runtime.machine import Machine
 from opweave.runtime.saved import container
 from opweave.runtime.saved.native import Native
+from opweave.runtime.unchanging import is_in_file
 
 FIXTURES = Path(__file__).parent / "fixtures"
 HOST = Machine.host()
@@ -85,7 +88,8 @@ def round_trip(request, path, monkeypatch):
 
 def rewrite(path, **changes):
     """Changes the manifest, and keeps the checksum right."""
-    manifest, arrays = container.read(path)
+    with open(path, "rb") as file:
+        manifest, arrays = container.read(file)
     container.write(path, manifest | changes, arrays)
 
 
@@ -144,7 +148,7 @@ def test_control_flow_derivatives_and_errors_at_the_users_line(round_trip):
     graph = dsl.graph(dsl.value_and_grad(f), inputs=["f32[n]", "i64[k]"])
     loaded = round_trip(graph.compile())
     assert_same(loaded(B, np.array([4, 9])), graph(B, np.array([4, 9])))
-    with pytest.raises(IndexError, match=r"return ops.sum\(ops.gather"):
+    with pytest.raises(IndexError, match=rf"  test_saved.py:{f.__code__.co_firstlineno + 2}, in f"):
         loaded(B, np.array([900]))
 
 
@@ -175,14 +179,76 @@ def test_a_packed_weight_is_stored_once_and_as_it_was_when_compiled(round_trip, 
     assert path.stat().st_size < 1.1 * w.nbytes
 
 
-def test_weights_are_mapped_and_survive_the_files_replacement(saved, layer):
-    loaded = runtime.load(saved)
+@pytest.mark.parametrize("build", ["this", "another"])
+@pytest.mark.parametrize("harm", ["copied over", "truncated", "deleted"])
+def test_nothing_depends_on_the_file_once_it_is_loaded(build, harm, path, tmp_path):
+    def model(seed):
+        w, table, square = whole(70, 900, seed=seed), whole(5, 900, seed=seed), whole(70, 70)
+        graph = dsl.graph(lambda x: x @ (ops.constant(square) @ square) @ w + table)
+        return graph.compile(X), X @ (square @ square) @ w + table
+
+    (first, expected), (second, _) = model(10), model(11)
+    first.save(path)
+    first.export(tmp_path / "model.o")
+    exported = (tmp_path / "model.o").read_bytes()
+    second.save(other := tmp_path / "other")
+    del first
+    if build == "another":
+        rewrite(path, build="00", native=None)
+    loaded = runtime.load(path)
+    if harm == "deleted":
+        path.unlink()
+    else:
+        path.write_bytes(other.read_bytes() if harm == "copied over" else b"")
+    assert_array_equal(loaded(X), expected)
+    loaded.save(other)
+    rewrite(other, build="00", native=None)
+    assert_array_equal(runtime.load(other)(X), expected)
+    loaded.export(tmp_path / "model.o")
+    assert (tmp_path / "model.o").read_bytes() == exported
+
+
+@pytest.mark.parametrize("build", ["this", "another"])
+def test_a_loaded_executable_holds_one_copy_of_its_weights(build, path):
+    w, table = whole(70, 30_000, seed=12), whole(5, 30_000, seed=13)
+    size = w.nbytes + table.nbytes
+    dsl.graph(lambda x, w=w, table=table: x @ w + table).compile(X).save(path)
+    if build == "another":
+        rewrite(path, build="00", native=None)
+    runtime.load(path)  # Whatever a first load imports is not counted.
+    gc.collect()
+    tracemalloc.start()
+    try:
+        loaded = runtime.load(path)
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    # Weights that were packed here are in memory of the runtime's own, which is not traced.
+    assert held < (1.1 if build == "this" else 0.2) * size
+    assert_array_equal(loaded(X), X @ w + table)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_weights_are_aligned_and_survive_the_files_replacement(saved, layer, mmap):
+    loaded = runtime.load(saved, mmap=mmap)
     for form in loaded._contents().native.forms:
         assert not form.flags.writeable and form.ctypes.data % 64 == 0
-        assert isinstance(form.base.base, np.memmap)
+        assert is_in_file(form) == mmap
     dsl.graph(lambda x: -x).compile(X).save(saved)
     assert_array_equal(loaded(X), layer(X))
     assert_array_equal(runtime.load(saved)(X), -X)
+
+
+def test_no_other_executable_depends_on_a_mapped_file(path):
+    table = whole(300, 70, seed=14)
+    dsl.graph(lambda x: x + table).compile(table).save(path)
+    rewrite(path, build="00", native=None)
+    mapped, copied = runtime.load(path, mmap=True), runtime.load(path)
+    assert_array_equal(mapped(table), 2 * table)
+    with open(path, "r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_array_equal(copied(table), 2 * table)
 
 
 def test_a_loaded_executable_can_be_saved_again(round_trip, layer, path):
@@ -227,7 +293,8 @@ def test_gpu_code_fits_a_device_that_offers_as_much(changes, fits):
     assert native.misfit(gpu("another, which may not fuse", target))
 
 
-def test_every_truncation_and_every_changed_byte_is_refused(saved):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_every_truncation_and_every_changed_byte_is_refused(saved, mmap):
     data = saved.read_bytes()
     places = [*range(64), *range(64, len(data), len(data) // 40), len(data) - 1]
     damaged = [data[:n] for n in places] + [data + b"\0"]
@@ -235,7 +302,7 @@ def test_every_truncation_and_every_changed_byte_is_refused(saved):
     for contents in damaged:
         saved.write_bytes(contents)
         with pytest.raises(LoadError, match=r"truncated|corrupt|not a saved"):
-            runtime.load(saved)
+            runtime.load(saved, mmap=mmap)
 
 
 def test_other_files_and_devices_are_refused(saved, tmp_path):
@@ -244,7 +311,7 @@ def test_other_files_and_devices_are_refused(saved, tmp_path):
     with pytest.raises(FileNotFoundError):
         runtime.load(tmp_path / "absent")
     with pytest.raises(LoadError, match="not a regular file"):
-        runtime.load(tmp_path)
+        runtime.load(os.devnull, mmap=True)
     saved.write_bytes(saved.read_bytes().replace(b"OPWEAVE\1", b"OPWEAVE\2", 1))
     with pytest.raises(LoadError, match="format version 2"):
         runtime.load(saved)

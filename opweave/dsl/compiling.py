@@ -12,6 +12,7 @@ from opweave.devices import DeviceRef
 from opweave.dialect import convert, mlir, registration
 from opweave.dialect.graph import Function
 from opweave.dialect.ops.kernels import custom_bodies
+from opweave.dsl import locations
 from opweave.errors import DeviceError
 from opweave.runtime import cache, locks, serialization
 from opweave.runtime.checking import checks_memory
@@ -40,11 +41,13 @@ def _alone() -> Iterator[None]:
 
 
 @locks.compiling()
-def lowered(function: Function, stage: str, target: str = "cpu") -> Any:
+def lowered(function: Function, stage: str, target: str = "cpu", stays_here: bool = False) -> Any:
+    """Its messages name the user's folders only if it `stays_here`, as code for this process."""
     # The compiler proper is imported late, here and below: a warm cache never needs it.
     from opweave.lowering import stages
 
-    return stages.advance(convert.write_module([function]), stage, target)
+    module = stages.advance(convert.write_module([function]), stage, target)
+    return module if stays_here else locations.clean_messages(module)
 
 
 @_alone()
@@ -55,10 +58,10 @@ def compile_function(function: Function, machine: Machine, timed: bool = False) 
         # The first time, LLVM can compile this while Python runs the passes.
         with ThreadPoolExecutor(1) as helper:
             helper.submit(support_library)  # If that fails, linking asks again and gets the error.
-            module = lowered(function, "linalg")
+            module = lowered(function, "linalg", stays_here=True)
             return serialization.dumps(backend.compile_module(module, machine, timed))
 
-    return serialization.loads(cache.cached(f"{timed}{_identity(function)}", machine, build))
+    return serialization.loads(cache.cached(f"{timed}{identity(function)}", machine, build))
 
 
 @_alone()
@@ -66,14 +69,13 @@ def compile_for_gpu(function: Function, target: Target) -> Program:
     def build() -> bytes:
         from opweave.lowering.gpu import backend
 
-        return serialization.dumps(backend.compile_module(lowered(function, "linalg"), target))
+        module = lowered(function, "linalg", stays_here=True)
+        return serialization.dumps(backend.compile_module(module, target))
 
-    return serialization.loads(
-        cache.cached(f"{target}{_identity(function)}", Machine.host(), build)
-    )
+    return serialization.loads(cache.cached(f"{target}{identity(function)}", Machine.host(), build))
 
 
-def _identity(function: Function) -> str:
+def identity(function: Function) -> str:
     # With locations, because run-time errors name the user's lines.
     text = mlir.to_text(convert.write_module([function]), locations=True)
     return f"{checks_memory()}{text}{custom_bodies(function.body)}"

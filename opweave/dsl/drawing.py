@@ -2,7 +2,6 @@
 
 import html
 import itertools
-import linecache
 import os
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -44,8 +43,7 @@ def _text(value: object) -> str:
 
 
 def _source_row(source: Source) -> str:
-    code = linecache.getline(source.file, source.line).strip()
-    shown = textwrap.shorten(f"{source.line}: {code}", WIDEST_SOURCE, placeholder=" ...")
+    shown = textwrap.shorten(f"{source.line}: {source.text}", WIDEST_SOURCE, placeholder=" ...")
     return f'<td colspan="2" align="left"><font color="#777777">{_text(shown)}</font></td>'
 
 

@@ -1,7 +1,8 @@
 """The compiler's part in executables that outlive their process."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,18 @@ from opweave.dialect import convert, mlir, ops, registration
 from opweave.dialect.graph import Function
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
-from opweave.dsl import compiling
+from opweave.dsl import compiling, locations
 from opweave.errors import ArgumentError, DeviceError, IRError
-from opweave.runtime import locks, nests, plan, targets
+from opweave.runtime import cache, locks, nests, plan, targets
 from opweave.runtime.atomic import replacing
 from opweave.runtime.convention import Convention
 from opweave.runtime.executable import Executable
+from opweave.runtime.linking import Linked
 from opweave.runtime.machine import Machine
 from opweave.runtime.profile import Event
+from opweave.runtime.saved import folders
 from opweave.runtime.saved.native import Native
-from opweave.runtime.saved.portable import Move, Portable, Stored
+from opweave.runtime.saved.portable import Move, Portable, Stored, detached
 from opweave.runtime.saved.saving import Contents
 from opweave.runtime.weights import Snapshots, Weight
 
@@ -38,39 +41,76 @@ def assemble(
     """Compiles a traced function, and prepares its weights."""
     linked = compiling.link(function, device, timed=events is not None)
     forms = linked.forms(sources)
-    described = linked.program.plans[0].weights
-    plain = {weight.names[0] for weight in described if not weight.prepared_by}
+    plain = {w.names[0] for w in linked.program.plans[0].weights if not w.prepared_by}
     others = {name: source for name, source in sources.items() if name not in plain}
 
-    @locks.compiling()
     def contents() -> Contents:
-        gpu, host = linked.gpu, Machine.host()
-        uses_cpu = linked.program.images or linked.program.plans[0].find(plan.Collective)
-        support = compiling.support(host) if uses_cpu else b""
-        native = Native(linked.program, forms, host, support)
-        if gpu is not None:
-            native = replace(native, target=compiling.target_of(gpu), gpu_model=gpu.model)
-        portable = _portable(function, list(zip(described, forms, strict=True)), others)
-        return Contents(convention, gpu.name if gpu else "cpu", portable, native)
+        return _contents(
+            function, convention, linked, forms, lambda name: Stored(others[name].original())
+        )
 
     return Executable(linked, convention, forms, contents, events)
 
 
-def _portable(
-    function: Function, forms: Sequence[tuple[plan.Weight, Any]], sources: Mapping[str, Weight]
-) -> Portable:
-    """Each weight is found in one of `forms` if it can be, and otherwise in `sources`."""
-    undoing: dict[str | None, list[Move] | None] = {None: []}
-    if any(weight.prepared_by for weight, _ in forms):
-        _, *preparations = _functions(compiling.lowered(function, "fused"))
-        undoing |= {made.name: _undoing(made.body.outputs[0]) for made in preparations}
+class _Originals(dict[str, Weight]):
+    """Unpacks each weight when it is wanted and keeps none, or all would be in memory again."""
+
+    def __init__(self, portable: Portable) -> None:
+        self._stored = portable.weights
+
+    def __missing__(self, name: str) -> Weight:
+        return Snapshots().take(detached(self._stored[name].original()))
+
+
+@locks.compiling()
+def reassemble(
+    function: Function, device: str | DeviceRef, convention: Convention, portable: Portable
+) -> Executable:
+    """Compiles what `restore` gave. The result keeps no weight of `portable` that it has packed."""
+    linked = compiling.link(function, device)
+    forms = linked.forms(_Originals(portable))
+    contents = _contents(
+        function, convention, linked, forms, lambda name: portable.weights[name].detached()
+    )
+    return Executable(linked, convention, forms, lambda: contents)
+
+
+@locks.compiling()
+def _contents(
+    function: Function,
+    convention: Convention,
+    linked: Linked,
+    forms: Sequence[Any],
+    original: Callable[[str], Stored],
+) -> Contents:
+    """Each weight is found in one of `forms` if it can be, and otherwise by `original`."""
+    gpu, host, main = linked.gpu, Machine.host(), linked.program.plans[0]
+    uses_cpu = linked.program.images or main.find(plan.Collective)
+    native = Native(linked.program, forms, host, compiling.support(host) if uses_cpu else b"")
+    if gpu is not None:
+        native = replace(native, target=compiling.target_of(gpu), gpu_model=gpu.model)
+    undoing = _undoings(function) if any(weight.prepared_by for weight in main.weights) else {}
     weights = {
         weight.names[0]: Stored(form, moves)
-        for weight, form in forms
-        if (moves := undoing.get(weight.prepared_by)) is not None
+        for weight, form in zip(main.weights, forms, strict=True)
+        if (moves := undoing[weight.prepared_by] if weight.prepared_by else []) is not None
     }
-    weights |= {name: Stored(x.original()) for name, x in sources.items() if name not in weights}
-    return Portable(mlir.to_text(convert.write_module([function]), locations=True), weights)
+    names = [weight.names[0] for weight in function.weights]
+    weights |= {name: original(name) for name in names if name not in weights}
+    text = mlir.to_text(locations.clean(convert.write_module([function])), locations=True)
+    return Contents(convention, gpu.name if gpu else "cpu", Portable(text, weights), native)
+
+
+def _undoings(function: Function) -> dict[str, list[Move] | None]:
+    """The moves that undo each preparation. They are cached, so that a warm load runs no pass."""
+
+    def find() -> bytes:
+        _, *preparations = _functions(compiling.lowered(function, "fused"))
+        return json.dumps({f.name: _undoing(f.body.outputs[0]) for f in preparations}).encode()
+
+    return dict(
+        json.loads(cache.cached(f"moves{compiling.identity(function)}", Machine.host(), find))
+    )
 
 
 def _undoing(value: Value) -> list[Move] | None:
@@ -101,7 +141,11 @@ def _functions(module: Any) -> list[Function]:
 @locks.compiling()
 def read_traced(text: str, file: str = "<string>") -> Function:
     """A module's `@main`, or else its first function."""
-    functions = _functions(registration.parse(text, file))
+    return _main_of(registration.parse(text, file), file)
+
+
+def _main_of(module: Any, file: str) -> Function:
+    functions = _functions(module)
     if not functions or any(weight.prepared_by for weight in functions[0].weights):
         raise IRError(f"{file} is not a module with a function at the traced stage")
     function = next((found for found in functions if found.name == "main"), functions[0])
@@ -109,17 +153,18 @@ def read_traced(text: str, file: str = "<string>") -> Function:
     return function
 
 
-def restore(portable: Portable, convention: Convention) -> tuple[Function, dict[str, Weight]]:
-    """The function and the weights that an executable was assembled from."""
-    function, sources = read_traced(portable.ir), {}
+@locks.compiling()
+def restore(portable: Portable, convention: Convention) -> Function:
+    """The function that an executable was assembled from, checked against its weights."""
+    # An older file has its author's paths, which here may be other files.
+    function = _main_of(locations.clean(registration.parse(portable.ir)), "<string>")
     convention.check(function.inputs, len(function.body.outputs))
     arguments = function.body.args[len(function.inputs) :]
     for weight, x in zip(function.weights, arguments, strict=True):
-        array = portable.weights[name := weight.names[0]].original()
+        array = portable.weights[name := weight.names[0]].stand_in()
         if (found := TensorType(array.dtype, array.shape, x.device)) != x.type:
             raise IRError(f"the weight {name!r} is {found}, but is declared as {x.type}")
-        sources[name] = Snapshots().take(array)
-    return function, sources
+    return function
 
 
 def _on_this_cpu(contents: Contents) -> tuple[Function, Contents]:
@@ -127,8 +172,8 @@ def _on_this_cpu(contents: Contents) -> tuple[Function, Contents]:
     convention, device, portable, _ = contents
     if device != "cpu":
         raise DeviceError(f"{convention.name} runs on {device}, so it has no code for a CPU target")
-    function, sources = restore(portable, convention)
-    return function, assemble(function, device, convention, sources)._contents()
+    function = restore(portable, convention)
+    return function, reassemble(function, device, convention, portable)._contents()
 
 
 @locks.compiling()
@@ -152,18 +197,17 @@ def export(contents: Contents, path: Path, target: str) -> None:
             "Its name must end in .o and start with a letter, and cannot be opweave.o.",
         )
     function, (convention, _, _, native) = _on_this_cpu(contents)
+    if hosted := contents.native.program.plans[0].functions:
+        raise ArgumentError(
+            f"{convention.name} calls the host function {hosted[0].name!r}, which needs Python",
+            source=hosted[0].source,
+        )
     with mlir.active():
         kernels, (main, *_), _ = read_module(compiling.lowered(function, "linalg"))
-    if main.functions:
-        raise ArgumentError(
-            f"{convention.name} calls the host function {main.functions[0].name!r}, "
-            "which needs Python",
-            source=main.functions[0].source,
-        )
     if main.find(plan.Collective):
         raise ArgumentError(f"{convention.name} has collectives over MPI, which need Python")
     pieces = standalone.compile_object(
-        name, kernels, main, [*map(np.asarray, native.forms)], machine
+        name, kernels, folders.from_plans(main), [*map(np.asarray, native.forms)], machine
     )
     outputs = nests.output_names(convention.results)
     text = header.header(

@@ -80,8 +80,9 @@ def test_its_code_runs_if_the_device_fits_and_is_otherwise_made_again(
     assert (loaded.device, bool(links)) == (gpu.name, not fits)
     for ids in (IDS, IDS[:0], np.arange(37)):
         check(loaded(ids, 2.0, total := ones(device)), total, ids)
-    with pytest.raises(IndexError, match=r"ops.gather\(TABLE"):
+    with pytest.raises(IndexError, match=r"  test_gpu_saved.py:\d+, in step"):
         loaded(IDS + 1, 2.0, total)
+    assert os.fsencode(os.path.dirname(__file__)) not in saved.read_bytes()
 
 
 def test_it_does_not_move_to_the_cpu(saved, tmp_path):

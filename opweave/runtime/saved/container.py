@@ -7,7 +7,7 @@ import os
 import stat
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -17,6 +17,7 @@ from opweave.errors import ArgumentError, LoadError
 from opweave.runtime.array import ALIGNMENT, row_major
 from opweave.runtime.atomic import PathLike, replacing
 from opweave.runtime.gpu.resident import Resident
+from opweave.runtime.unchanging import map_file, read_file
 from opweave.runtime.weights import Data
 
 MAGIC, VERSION = b"\x89OPWEAVE", 1
@@ -59,35 +60,55 @@ def write(path: PathLike, manifest: dict[str, Any], arrays: Sequence[Data | Resi
         file.writelines(pieces())
 
 
-def read(path: PathLike) -> tuple[Any, list[Data]]:
-    """The manifest, and the arrays as views of a read-only mapping."""
-    if not stat.S_ISREG(os.stat(path).st_mode):
+def read(file: BinaryIO, mmap: bool = False) -> tuple[Any, list[Data]]:
+    """The manifest, and the arrays as read-only views of one copy of the file, or of a mapping."""
+    path, status = file.name, os.fstat(file.fileno())
+    is_regular = stat.S_ISREG(status.st_mode)
+    if mmap and not is_regular:
         raise LoadError(f"{path} is not a regular file, so it cannot be mapped")
-    with open(path, "rb") as file:
-        head, size = file.read(HEADER.size), os.fstat(file.fileno()).st_size
-        if not head or not MAGIC.startswith(head[: len(MAGIC)]):
-            raise LoadError(f"{path} is not a saved opweave executable")
-        if len(head) < HEADER.size:
-            raise LoadError(f"{path} is truncated: it ends inside its header")
-        _, version, length, checksum = HEADER.unpack(head)
-        if version != VERSION:
-            raise LoadError(
-                f"{path} has format version {version}, but this release reads version {VERSION}",
-                "It is corrupt, or a later release of opweave wrote it.",
-            )
-        if size != length:
-            fault = "truncated" if size < length else "corrupt"
-            raise LoadError(f"{path} is {fault}: it has {size:,} bytes, not {length:,}")
+    head = file.read(ALIGNMENT)  # So much that the rest is as aligned as the whole.
+    length, checksum = _header(path, head)
+    if is_regular:  # Before memory is taken for it.
+        _check_length(path, status.st_size, length)
+    found = xxhash.xxh3_128(head[HEADER.size :])
+    if mmap:
         # Read rather than mapped, so that pages which no call needs stay out of the process.
-        if hashlib.file_digest(file, xxhash.xxh3_128).digest() != checksum:
-            raise LoadError(f"{path} is corrupt: its checksum does not match")
-        mapping = np.memmap(file, np.uint8, "r")
-    text_bytes = int.from_bytes(mapping[HEADER.size : _MANIFEST].tobytes(), "little")
+        hashlib.file_digest(file, lambda: found)  # type: ignore[arg-type]
+        rest = map_file(file)[len(head) :]
+    else:
+        rest = read_file(file, max(length - len(head), 0) + 1)  # A byte more shows a longer pipe.
+        found.update(rest.data)
+    _check_length(path, len(head) + len(rest), length)
+    if found.digest() != checksum:
+        raise LoadError(f"{path} is corrupt: its checksum does not match")
+    text_bytes = int.from_bytes(head[HEADER.size : _MANIFEST], "little")
     if text_bytes > MOST_MANIFEST_BYTES:
         raise LoadError(f"{path} has a manifest of more than {MOST_MANIFEST_BYTES:,} bytes")
-    manifest = json.loads(mapping[_MANIFEST:][:text_bytes].tobytes().decode())
-    data = np.asarray(mapping[_padded(_MANIFEST + text_bytes) :])
+    manifest = json.loads((head[_MANIFEST:] + rest[:text_bytes].tobytes())[:text_bytes].decode())
+    data = rest[_padded(_MANIFEST + text_bytes) - len(head) :]
     return manifest, [_view(data, **entry) for entry in manifest["arrays"]]
+
+
+def _header(path: str, head: bytes) -> tuple[int, bytes]:
+    """The length and the checksum that a file's first bytes state."""
+    if not head or not MAGIC.startswith(head[: len(MAGIC)]):
+        raise LoadError(f"{path} is not a saved opweave executable")
+    if len(head) < HEADER.size:
+        raise LoadError(f"{path} is truncated: it ends inside its header")
+    _, version, length, checksum = HEADER.unpack_from(head)
+    if version != VERSION:
+        raise LoadError(
+            f"{path} has format version {version}, but this release reads version {VERSION}",
+            "It is corrupt, or a later release of opweave wrote it.",
+        )
+    return length, checksum
+
+
+def _check_length(path: str, size: int, length: int) -> None:
+    if size < length:
+        raise LoadError(f"{path} is truncated: it has {size:,} bytes, not {length:,}")
+    if size > length:
+        raise LoadError(f"{path} is corrupt: it has more than its {length:,} bytes")
 
 
 def _view(data: Data, dtype: str, shape: list[int], offset: int) -> Data:

@@ -1,8 +1,10 @@
 """Makes an executable of a file: from its native code if that fits, and otherwise from its IR."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from opweave.runtime.linking import Linked
 from opweave.runtime.machine import Machine
 from opweave.runtime.saved import container
 from opweave.runtime.saved.native import Native
-from opweave.runtime.saved.portable import Portable, Stored, compiler
+from opweave.runtime.saved.portable import Portable, Stored, compiler, detached
 from opweave.runtime.saved.saving import Contents
 from opweave.runtime.support import load_support
 from opweave.runtime.weights import Data
@@ -29,13 +31,22 @@ from opweave.runtime.weights import Data
 _SCALARS = {None: None, "bool": bool, "int": int, "float": float}
 
 
-def load(path: PathLike, device: str | DeviceRef | None = None) -> Executable:
+def load(
+    path: PathLike, device: str | DeviceRef | None = None, *, mmap: bool = False
+) -> Executable:
     """The executable that `Executable.save` wrote. The file is a program: load only what you trust.
 
-    `device` chooses another GPU for a graph that was compiled for one.
+    `device` chooses another GPU for a graph that was compiled for one. With `mmap`, the weights
+    stay in the file, which then must not change. Without it, nothing depends on the file.
     """
-    with _reading(path):
-        manifest, arrays = container.read(path)
+    with open(os.fspath(path), "rb") as file:
+        return load_file(file, device, mmap)
+
+
+def load_file(file: BinaryIO, device: str | DeviceRef | None, mmap: bool) -> Executable:
+    """`load`, for a file or a pipe that is open at its start."""
+    with _reading(path := file.name):
+        manifest, arrays = container.read(file, mmap)
         convention, portable = _convention(manifest), _portable(manifest, arrays)
         saved_for, release = str(manifest["device"]), manifest["release"]
         on_gpu = DeviceRef.from_device(saved_for).is_gpu()
@@ -51,8 +62,8 @@ def load(path: PathLike, device: str | DeviceRef | None = None) -> Executable:
             name = gpu.name if gpu else saved_for
             return _linked(Contents(convention, name, portable, native), gpu)
         shipping = compiler(f"{path} must be compiled again, because {misfit}")
-        function, sources = shipping.restore(portable, convention)
-    return shipping.assemble(function, place, convention, sources)  # type: ignore[no-any-return]
+        function = shipping.restore(portable, convention)
+    return shipping.reassemble(function, place, convention, portable)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -66,6 +77,7 @@ def _reading(path: PathLike) -> Iterator[None]:
         ArithmeticError,
         AttributeError,
         LookupError,
+        MemoryError,  # From the length that a damaged pipe states.
         RuntimeError,  # From the linker, or from too deep a nesting.
         TypeError,
         ValueError,
@@ -106,12 +118,26 @@ def _native(entry: Any, arrays: Sequence[Data]) -> Native:
 
 @locks.compiling()
 def _linked(contents: Contents, gpu: Gpu | None) -> Executable:
-    convention, _, _, native = contents
-    plan = native.program.plans[0]
-    convention.check(plan.inputs, len(plan.outputs))
-    linked = Linked(native.program, lambda: load_support(lambda: native.support), gpu)
+    convention, program = contents.convention, contents.native.program
+    convention.check(program.plans[0].inputs, len(program.plans[0].outputs))
+    support = contents.native.support
+    linked = Linked(program, lambda: load_support(lambda: support), gpu)
+    placed = _uploaded(contents, gpu) if gpu else contents
+    return Executable(linked, convention, placed.native.forms, lambda: placed)
+
+
+def _uploaded(contents: Contents, gpu: Gpu) -> Contents:
+    """With the GPU's weights there, and no second copy of them here."""
+    _, _, portable, native = contents
     forms = [
-        Resident.uploaded(gpu, np.asarray(form)) if gpu and on_gpu else form
-        for form, on_gpu in zip(native.forms, plan.on_gpu("weight"), strict=True)
+        Resident.uploaded(gpu, np.asarray(form)) if on_gpu else detached(form)
+        for form, on_gpu in zip(native.forms, native.program.plans[0].on_gpu("weight"), strict=True)
     ]
-    return Executable(linked, convention, forms, lambda: contents)
+    moved = dict(zip(map(id, native.forms), forms, strict=True))
+    weights = {
+        name: Stored(moved.get(id(stored.array), stored.array), stored.moves).detached()
+        for name, stored in portable.weights.items()
+    }
+    return contents._replace(
+        portable=replace(portable, weights=weights), native=replace(native, forms=forms)
+    )

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opweave.errors import LoadError
+from opweave.runtime.array import aligned_copy
 from opweave.runtime.gpu.resident import Resident
+from opweave.runtime.unchanging import is_in_file, is_unchanging
 from opweave.runtime.weights import Data
 
 Move: TypeAlias = tuple[str, Sequence[int]]
@@ -32,6 +34,20 @@ class Stored:
         for name, numbers in self.moves:
             array = MOVES[name](array, numbers)
         return array
+
+    def stand_in(self) -> Data:
+        """An array of the original's dtype and shape, which takes no memory."""
+        zeros = np.broadcast_to(np.zeros((), self.array.dtype), self.array.shape)
+        return Stored(zeros, self.moves).original()
+
+    def detached(self) -> "Stored":
+        return Stored(detached(self.array), self.moves)
+
+
+def detached(array: Any) -> Any:
+    """A copy of a part of a file that was read into memory, so that the rest can be freed."""
+    is_part = isinstance(array, np.ndarray) and is_unchanging(array) and not is_in_file(array)
+    return aligned_copy(array) if is_part else array
 
 
 @dataclass(frozen=True)

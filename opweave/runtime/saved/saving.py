@@ -9,7 +9,7 @@ from opweave import __version__
 from opweave.runtime import cache, nests, serialization
 from opweave.runtime.atomic import PathLike
 from opweave.runtime.convention import Convention
-from opweave.runtime.saved import container
+from opweave.runtime.saved import container, folders
 from opweave.runtime.saved.native import Native
 from opweave.runtime.saved.portable import Portable
 
@@ -47,7 +47,7 @@ def save(path: PathLike, contents: Contents) -> None:
         },
         "build": cache.compiler_version().hex(),
         "native": {
-            "program": number(serialization.dumps(native.program)),
+            "program": number(serialization.dumps(folders.from_plans(native.program))),
             "forms": [*map(number, native.forms)],
             "machine": asdict(native.machine),
             "support": number(native.support),
