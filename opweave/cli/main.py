@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from opweave.cli import commands
-from opweave.errors import OpweaveError
+from opweave.errors import OpweaveError, user_source
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,8 +22,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except (OpweaveError, OSError, MemoryError) as error:
-        if isinstance(error, OpweaveError):
-            error.source = None  # It would be the line of the console script.
+        if isinstance(error, OpweaveError) and error.source == user_source():
+            error.source = None  # It is the line of the console script.
         print(f"opweave: {error}", file=sys.stderr)
         return 1
     return 0

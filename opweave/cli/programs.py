@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+import contextlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from opweave.devices import DeviceRef
@@ -14,24 +19,42 @@ if TYPE_CHECKING:
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="a saved executable, or a .mlir file of traced IR")
+    parser.add_argument("file", help="a saved executable, or a .mlir file of traced IR")
     parser.add_argument("--weights", metavar="W.safetensors", help="the weights of a .mlir file")
 
 
-def load(options: argparse.Namespace, device: str | None = None) -> Executable:
-    if options.file.suffix != ".mlir":
-        from opweave import runtime
+def is_same_file(a: str | None, b: str | None) -> bool:
+    return bool(a and b and os.path.isfile(a) and os.path.isfile(b) and os.path.samefile(a, b))
 
-        if options.weights:
+
+def check_spared(options: argparse.Namespace, output: str | None) -> None:
+    for what, path in (("program", options.file), ("weights", options.weights)):
+        if is_same_file(path, output):
+            raise ArgumentError(f"writing {output} would overwrite the {what}")
+
+
+def load(options: argparse.Namespace, device: str | None = None) -> Executable:
+    """The first byte tells the two kinds apart, since a pipe's name does not."""
+    from opweave.runtime.saved import container, loading
+
+    with open(options.file, "rb") as file:
+        if file.peek(1)[:1] not in (b"", container.MAGIC[:1]):
+            return _compiled(options, file.read(), device)
+        if options.weights and file.peek(1):
             raise ArgumentError(f"--weights is for .mlir files, and {options.file} has its own")
-        return runtime.load(options.file, device)
+        return loading.load_file(file, device, mmap=False)
+
+
+def _compiled(options: argparse.Namespace, data: bytes, device: str | None) -> Executable:
     from opweave.dsl import compiling, replaying, shipping
 
     try:
-        text = options.file.read_text("utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError:
-        raise IRError(f"{options.file} is not UTF-8 text") from None
-    function = shipping.read_traced(text, str(options.file))
+        raise IRError(
+            f"{options.file} is not a saved opweave executable, and is not UTF-8 text"
+        ) from None
+    function = shipping.read_traced(text, options.file)
     if device and DeviceRef.from_device(device).is_gpu() != bool(compiling.gpus_of(function)):
         raise DeviceError(f"the types in {options.file} are not for {device}")
     names = [weight.names[0] for weight in function.weights]
@@ -44,12 +67,24 @@ def load(options: argparse.Namespace, device: str | None = None) -> Executable:
     return replaying.from_function(function, weights, device or "cpu").compile()
 
 
+@contextlib.contextmanager
+def _on_disk(path: str) -> Iterator[str]:
+    """The name of a file with these contents. safetensors maps it, which a pipe does not allow."""
+    if os.path.isfile(path):
+        yield path
+        return
+    with open(path, "rb") as pipe, tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        yield copy.name
+
+
 def _weights(path: str, names: list[str]) -> dict[str, Any]:
     import ml_dtypes  # noqa: F401  # It teaches NumPy the name bfloat16.
     import safetensors
 
     try:
-        with safetensors.safe_open(path, "numpy") as file:
+        with _on_disk(path) as stored, safetensors.safe_open(stored, "numpy") as file:
             return {name: file.get_tensor(name) for name in set(names) & set(file.keys())}
     except (safetensors.SafetensorError, AttributeError, TypeError) as error:
         raise ArgumentError(f"cannot read the weights in {path}: {error}") from None

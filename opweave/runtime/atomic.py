@@ -10,6 +10,8 @@ from typing import BinaryIO, TypeAlias
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
 
 @contextlib.contextmanager
 def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
@@ -18,7 +20,9 @@ def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
     Whoever has the old file open or mapped keeps its contents. If `durable`, the new contents are
     on the disk before they get the name.
     """
-    if os.path.exists(path) and not os.path.isfile(path):  # A device or a pipe has no contents.
+    # A device or a pipe has no contents, and whoever passed a descriptor reads that very file.
+    is_descriptor = os.path.abspath(path).startswith(_DESCRIPTORS)
+    if is_descriptor or (os.path.exists(path) and not os.path.isfile(path)):
         with open(path, "wb") as file:
             yield file
         return

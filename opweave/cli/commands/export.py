@@ -14,4 +14,6 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    for output in (options.output, options.output.removesuffix(".o") + ".h"):
+        programs.check_spared(options, output)
     programs.load(options).export(options.output, options.target)

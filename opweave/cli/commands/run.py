@@ -1,7 +1,7 @@
-"""Run a saved executable or a .mlir file on arrays from .npy files."""
+"""Run a saved executable or a .mlir file on arrays from .npy and .npz files."""
 
 import argparse
-import zipfile
+from collections.abc import Mapping
 from typing import Any
 
 from opweave.cli import programs
@@ -16,52 +16,43 @@ def describe(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        metavar="X.npy",
-        help="one for each input, in order",
+        metavar="FILE[:NAME]",
+        help="a .npy file for each input in order, or .npz files whose arrays go by their names",
     )
     parser.add_argument("--output", "-o", metavar="OUT.npz", help="by default, results are printed")
     parser.add_argument("--device", help="for a GPU graph, which GPU: vulkan, cuda:1, ...")
 
 
-def _read(path: str) -> Any:
-    import ml_dtypes
-    import numpy as np
+def _check_succeeded(path: str, old: Mapping[Any, Any], new: Mapping[str, Any]) -> None:
+    """An input may be overwritten only by its next state: a result in the place of each array."""
+    from opweave.cli.arrays import stored
 
-    try:
-        # Mapped, so that a header which promises more than the file has allocates nothing.
-        array = np.asarray(np.lib.format.open_memmap(path, "r"))
-    except (ValueError, OverflowError) as error:
-        raise ArgumentError(f"cannot read {path} as a .npy file: {error}") from None
-    return array.view(ml_dtypes.bfloat16) if array.dtype == "V2" else array  # As np.save has it.
-
-
-def _write(path: str, arrays: dict[str, Any]) -> None:
-    import numpy as np
-
-    from opweave.runtime.atomic import replacing
-
-    # `np.savez` takes names as keywords, so some would be taken for its own parameters.
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype("f4") if array.dtype.name == "bfloat16" else array)
+    types = [(x.shape, stored(x).dtype.name) for x in new.values()]
+    for place, (name, x) in enumerate(old.items()):
+        is_alike = types[place : place + 1] == [(x.shape, stored(x).dtype.name)]
+        if not isinstance(name, str) or not (name in new or is_alike):
+            lost = name if isinstance(name, str) else "its array"
+            raise ArgumentError(
+                f"the output {path} is also an input, and would lose {lost}",
+                "Give --output another name.",
+            )
 
 
 def run(options: argparse.Namespace) -> None:
     import numpy as np
     import optree
 
+    from opweave.cli import arrays, matching
     from opweave.runtime import Buffer, nests
 
+    programs.check_spared(options, options.output)
     executable = programs.load(options, options.device)
     convention, plan, gpu = executable._convention, executable._plan, executable._linked.gpu
-    if len(options.input) != len(plan.inputs):
-        wanted = ", ".join(f"{n}: {x}" for n, x in zip(convention.labels, plan.inputs, strict=True))
-        raise ArgumentError(
-            f"{options.file} takes {len(plan.inputs)} inputs, but got {len(options.input)}",
-            wanted and f"They are {wanted}.",
-        )
-    leaves, buffers = [*map(_read, options.input)], {}
+    files = arrays.read(options.input)
+    given = zip(
+        matching.match(options.file, convention, plan.inputs, files), plan.inputs, strict=True
+    )
+    leaves, buffers = [arrays.restored(array, x.dtype.to_numpy()) for array, x in given], {}
     for i, on_gpu in enumerate(plan.on_gpu("argument")):
         if plan.buffers[i]:
             buffers[f"input{i}"] = leaves[i] = Buffer(
@@ -71,8 +62,12 @@ def run(options: argparse.Namespace) -> None:
             leaves[i] = leaves[i].item()
     results = optree.tree_leaves(executable._run(leaves))
     names = nests.distinct([*nests.output_names(convention.results), *buffers])
-    arrays = dict(zip(names, map(np.asarray, [*results, *buffers.values()]), strict=True))
-    if options.output:
-        return _write(options.output, arrays)
-    for name, array in arrays.items():
-        print(f"{name} = {array!r}")
+    named = dict(zip(names, map(np.asarray, [*results, *buffers.values()]), strict=True))
+    if not options.output:
+        for name, array in named.items():
+            print(f"{name} = {array!r}")
+        return
+    for file in files:
+        if programs.is_same_file(file.path, options.output):
+            _check_succeeded(options.output, file.whole, named)
+    arrays.write(options.output, named)
