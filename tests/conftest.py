@@ -7,5 +7,11 @@ _cache = tempfile.TemporaryDirectory(prefix="opweave-tests-")
 os.environ["OPWEAVE_CACHE_DIR"] = _cache.name
 
 
+def pytest_configure(config):
+    import claims
+
+    config.pluginmanager.register(claims.Claims())
+
+
 def pytest_collection_finish():
     gc.freeze()  # Collections need not walk PyTorch's objects.

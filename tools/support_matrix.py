@@ -1,7 +1,4 @@
-"""Writes the results that `opweave ops` shows, and docs/support.md, from pytest's JUnit reports.
-
-Without a report, it writes only the page, from the stored results.
-"""
+"""Writes docs/support.md from pytest's JUnit reports, or the results that `opweave ops` shows."""
 
 import argparse
 import re
@@ -34,43 +31,53 @@ The ops of five other projects, and how each fares on opweave's back ends. Every
 from a test report. "Tested by" names cases of the op table in `tests/table`, which compares values
 with PyTorch's. An op there stands for all of its cases.
 
-`opweave ops` prints the same matrix. `opweave ops ggml` shows one list, `--find rope` the rows that
-mention a word, and `--summary` the totals.
+Each run of the tests is compared with this page. It fails if it contradicts a cell, and says how
+many rows it confirms on each back end, which depends on the machine's devices and tools.
+
+`opweave ops` prints the rows with the ops that give them, and no marks, since it runs no test.
+`opweave ops ggml` shows one list, `--find rope` the rows that mention a word, and `--summary` the
+totals.
 """
 
 UPDATING = """\
 ## Updating
 
-The lists are in `opweave/cli/specs`. To record a new run, give the tool one report or several, such
-as a second one from a machine with a GPU. They replace all stored results.
+The lists are in `opweave/cli/specs`. To write this page, give the tool one report or several, such
+as a second one from a machine with a GPU. With `--results`, it leaves the page alone and writes a
+file from which `opweave ops` shows the marks of your own run.
 
 ```sh
 OPWEAVE_LONG_TESTS=1 make test ARGS="-k 'test_values or test_ptx' --junitxml=report.xml"
 .venv/bin/python tools/support_matrix.py report.xml --ran-on vulkan "Mesa's software driver"
+.venv/bin/python tools/support_matrix.py report.xml --results mine.json
+.venv/bin/opweave ops --results mine.json
 ```
 """
 
 
-def _outcomes(report: Path) -> Iterator[tuple[str, str, Mark]]:
-    """The case, the back end and the mark of each test that was not skipped."""
-    for test in ElementTree.parse(report).iter("testcase"):
-        named = re.fullmatch(r"(\w+)\[(.+)\](@.*)?", test.get("name", ""))
-        if not named or named[1] not in TESTS:
-            continue
-        back_end, mark = TESTS[named[1]]
-        signs = {child.tag for child in test} | {child.get("type") for child in test}
-        if signs & {"failure", "error", "pytest.xfail"}:
-            yield named[2], back_end, Mark.FAILED
-        elif "skipped" not in signs:
-            yield named[2], back_end, mark
+def shown_by(test: str) -> tuple[str, str, Mark] | None:
+    """The case and the back end that a test is of, and the mark that a pass earns."""
+    named = re.fullmatch(r"(\w+)\[(.+)\](@.*)?", test)
+    return (named[2], *TESTS[named[1]]) if named and named[1] in TESTS else None
 
 
 def read_reports(reports: Iterable[Path], cases: Iterable[str]) -> dict[str, list[Mark]]:
-    """Each case's marks. A failure outweighs any pass, and a run outweighs a compile."""
     seen = defaultdict(set)
-    for report in reports:
-        for case, back_end, mark in _outcomes(report):
-            seen[case, back_end].add(mark)
+    for test in (test for path in reports for test in ElementTree.parse(path).iter("testcase")):
+        if shown := shown_by(test.get("name", "")):
+            case, back_end, mark = shown
+            signs = {child.tag for child in test} | {child.get("type") for child in test}
+            if signs & {"failure", "error", "pytest.xfail"}:
+                seen[case, back_end].add(Mark.FAILED)
+            elif "skipped" not in signs:
+                seen[case, back_end].add(mark)
+    return marks_of(seen, cases)
+
+
+def marks_of(
+    seen: defaultdict[tuple[str, str], set[Mark]], cases: Iterable[str]
+) -> dict[str, list[Mark]]:
+    """Each case's marks. A failure outweighs any pass, and a run outweighs a compile."""
 
     def strongest(marks: set[Mark]) -> Mark:
         ranked = (Mark.FAILED, Mark.PASSED, Mark.COMPILED)
@@ -79,16 +86,16 @@ def read_reports(reports: Iterable[Path], cases: Iterable[str]) -> dict[str, lis
     return {case: [strongest(seen[case, back_end]) for back_end in BACK_ENDS] for case in cases}
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    escaped = [[cell.replace("|", r"\|") for cell in line] for line in (header, *lines)]
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    escaped = [[cell.replace("|", r"\|") for cell in line] for line in (header, *rows)]
     head, *body = (f"| {' | '.join(line)} |\n" for line in escaped)
     return "".join([head, "|---" * len(header) + "|\n", *body])
 
 
-def _lines(rows: Sequence[Row], prefix: str = "") -> Iterator[list[str]]:
+def lines(rows: Sequence[Row], prefix: str = "") -> Iterator[list[str]]:
     for row in rows:
         yield [f"`{prefix}{row.name}`", *row.marks, ", ".join(f"`{e}`" for e in row.entries)]
-        yield from _lines(row.variants, f"{row.name}: ")
+        yield from lines(row.variants, f"{row.name}: ")
 
 
 def render(results: Results) -> str:
@@ -103,11 +110,11 @@ def render(results: Results) -> str:
     if results.devices:
         parts.append(_table(["Back end", "Results are from"], results.devices.items()))
     for title, rows in lists.items():
-        parts += [f"## {title}\n", _table(["Op", *BACK_ENDS, "Tested by"], _lines(rows))]
+        parts += [f"## {title}\n", _table(["Op", *BACK_ENDS, "Tested by"], lines(rows))]
     return "\n".join([*parts, UPDATING])
 
 
-def _table_cases() -> list[str]:
+def table_cases() -> list[str]:
     sys.path.insert(0, str(ROOT / "tests"))
     from table import CASES
 
@@ -116,7 +123,7 @@ def _table_cases() -> list[str]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("reports", nargs="*", type=Path, help="files from pytest --junitxml")
+    parser.add_argument("reports", nargs="+", type=Path, help="files from pytest --junitxml")
     parser.add_argument(
         "--ran-on",
         nargs=2,
@@ -125,18 +132,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
         metavar=("BACK_END", "DEVICE"),
         help="what a back end's tests ran on",
     )
+    parser.add_argument("--results", type=Path, metavar="FILE", help="write this, not the page")
     options = parser.parse_args(arguments)
-    if options.ran_on and not (options.reports and {b for b, _ in options.ran_on} <= {*BACK_ENDS}):
-        parser.error(f"--ran-on needs a report, and one of the back ends {', '.join(BACK_ENDS)}")
-    if options.reports:
-        try:
-            cases = read_reports(options.reports, _table_cases())
-        except (OSError, ElementTree.ParseError) as error:
-            parser.error(f"cannot read a report: {error}")
-        if all(mark is Mark.UNTESTED for marks in cases.values() for mark in marks):
-            parser.error("no case of the op table ran in these reports")
-        support.RESULTS.write_text(Results(dict(options.ran_on), cases).dumps(), encoding="utf-8")
-    PAGE.write_text(render(Results.load()), encoding="utf-8")
+    if not {back_end for back_end, _ in options.ran_on} <= {*BACK_ENDS}:
+        parser.error(f"--ran-on needs one of the back ends {', '.join(BACK_ENDS)}")
+    try:
+        cases = read_reports(options.reports, table_cases())
+    except (OSError, ElementTree.ParseError) as error:
+        parser.error(f"cannot read a report: {error}")
+    if all(mark is Mark.UNTESTED for marks in cases.values() for mark in marks):
+        parser.error("no case of the op table ran in these reports")
+    results = Results(dict(options.ran_on), cases)
+    text = results.dumps() if options.results else render(results)
+    (options.results or PAGE).write_text(text, encoding="utf-8")
 
 
 if __name__ == "__main__":

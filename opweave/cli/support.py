@@ -2,7 +2,7 @@
 
 Each file `specs/LIST.toml` maps a row to the cases of the op table that show it. An entry is an
 op, which stands for all of its cases, or one case such as `"gelu.tanh"`. A row with variants is a
-table of them. `specs/results.json` has the mark of each case on each back end.
+table of them. The package holds no results: they come from a run of the tests.
 """
 
 import enum
@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opweave.errors import ArgumentError
+
 SPECS = Path(__file__).with_name("specs")
-RESULTS = SPECS / "results.json"
 LISTS = {"max": "MAX", "ggml": "ggml", "pytorch": "PyTorch", "opkind": "OpKind", "aten": "ATen"}
 BACK_ENDS = ("cpu", "vulkan", "cuda")
 
@@ -64,10 +65,19 @@ class Results:
     cases: dict[str, list[Mark]]
 
     @classmethod
-    def load(cls) -> "Results":
-        stored = json.loads(RESULTS.read_text(encoding="utf-8"))
-        cases = {case: [*map(Mark, marks.split())] for case, marks in stored["cases"].items()}
-        return cls(stored["devices"], cases)
+    def load(cls, path: str) -> "Results":
+        """What `tools/support_matrix.py --results` wrote."""
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            cases = {case: [*map(Mark, marks.split())] for case, marks in stored["cases"].items()}
+            if any(len(marks) != len(BACK_ENDS) for marks in cases.values()):
+                raise ValueError("a case does not have one mark for each back end")
+            return cls(dict(stored["devices"]), cases)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ArgumentError(
+                f"{path} does not hold results of the op table: {type(error).__name__}: {error}",
+                "tools/support_matrix.py --results writes them from a test report.",
+            ) from None
 
     def dumps(self) -> str:
         cases = {case: " ".join(marks) for case, marks in sorted(self.cases.items())}

@@ -1,4 +1,4 @@
-"""Show which ops of MAX, ggml, PyTorch, OpKind and ATen are tested on each back end."""
+"""Show what gives each op of MAX, ggml, PyTorch, OpKind and ATen, and how a test run went."""
 
 import argparse
 from collections.abc import Sequence
@@ -12,6 +12,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--find", metavar="TEXT", help="show the rows whose name or ops hold TEXT")
     shown.add_argument("--summary", action="store_true", help="show only the totals")
+    parser.add_argument(
+        "--results", metavar="FILE", help="show the marks of a run, from tools/support_matrix.py"
+    )
 
 
 def _print_table(lines: Sequence[Sequence[str]]) -> None:
@@ -26,16 +29,29 @@ def _mentions(row: Row, text: str) -> bool:
     return own or any(_mentions(variant, text) for variant in row.variants)
 
 
-def _print_rows(title: str, rows: Sequence[Row]) -> None:
-    lines = [[title, *BACK_ENDS, "tested by"]]
+def _given_by(row: Row) -> str:
+    """The ops that a row maps to. The cases of the family `ggml` each combine several."""
+    from opweave.dsl import ops
+
+    names = dict.fromkeys(entry.partition(".")[0] for entry in row.entries)
+    return ", ".join(
+        "a recipe in docs/ggml.md" if name == "ggml" else f"ops.{name}"
+        for name in names
+        if name == "ggml" or hasattr(ops, name)
+    )
+
+
+def _print_rows(title: str, rows: Sequence[Row], has_marks: bool) -> None:
+    lines = [[title, *BACK_ENDS, "tested by"] if has_marks else [title, "given by"]]
     for row in rows:
-        lines.append([row.name, *row.marks, ", ".join(row.entries)])
-        lines += [[f"  {v.name}", *v.marks, ", ".join(v.entries)] for v in row.variants]
+        for name, part in [(row.name, row), *((f"  {v.name}", v) for v in row.variants)]:
+            cells = [*part.marks, ", ".join(part.entries)] if has_marks else [_given_by(part)]
+            lines.append([name, *cells])
     _print_table(lines)
 
 
 def run(options: argparse.Namespace) -> None:
-    results = Results.load()
+    results = Results.load(options.results) if options.results else Results({}, {})
     lists = {LISTS[name]: results.rows(name) for name in LISTS if options.list in (None, name)}
     text = options.find or ""
     found = {title: [row for row in rows if _mentions(row, text)] for title, rows in lists.items()}
@@ -43,7 +59,12 @@ def run(options: argparse.Namespace) -> None:
         raise ArgumentError(f"no row of {', '.join(lists)} mentions {text!r}")
     if not options.summary:
         for title, rows in found.items():
-            _print_rows(title, rows)
+            _print_rows(title, rows, bool(options.results))
+    if not options.results:
+        _print_table(
+            [["list", "rows"], *([title, str(len(rows))] for title, rows in found.items())]
+        )
+        return print("No test was run. For each back end, see docs/support.md or give --results.")
     sums = [[title, str(len(rows)), *totals(rows)] for title, rows in found.items()]
     _print_table([["list", "rows", *BACK_ENDS], *sums])
     used = {mark for rows in found.values() for row in rows for mark in row.marks}
