@@ -1,8 +1,10 @@
 """GGUF models on opweave and on llama.cpp: perplexity, logits, speed and peak memory.
 
 python benchmarks/llama.py --llama-cpp path/to/build/bin model.gguf [other.gguf ...]
+python benchmarks/llama.py --loading model.gguf
 
-The folder must hold llama-bench and llama-perplexity, built for this CPU.
+The folder must hold llama-bench and llama-perplexity, built for this CPU. `--loading` needs
+neither: it compares the default with `mmap=True`.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 PROMPT, DECODED, WINDOW = 512, 128, 512  # Tokens. The first two are llama-bench's defaults.
+SHORT_PROMPT = 32
 SAVED_RANGE = 16  # llama-perplexity saves the logits that are this close to the largest.
 MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10  # In the unit of `ru_maxrss`.
 
@@ -97,6 +100,34 @@ def compare_speed(path, options):
     yield "peak memory, MB", max(found["memory"] for found in ours), min(theirs["memory"])
 
 
+def own_loading(path, mode):
+    """Seconds to load, seconds from then to a prompt's first token, and MB above the imports."""
+    from opweave.frontends import gguf
+
+    imports = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    start = time.perf_counter()
+    model = gguf.Model(path, mmap=mode == "mmap")
+    loaded = time.perf_counter()
+    tokens = np.random.default_rng(0).integers(model.tokenizer.size, size=SHORT_PROMPT).tolist()
+    model.next_logits(tokens)
+    answered = time.perf_counter()
+    model.next_logits([*tokens, 0])  # The graph for single tokens counts towards the peak.
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return loaded - start, answered - loaded, (peak - imports) / MEGABYTE
+
+
+def compare_loading(options):
+    print("| File | Weights | Load, s | First token, s | Peak memory, MB |\n|---|---|--:|--:|--:|")
+    for path in options.models:
+        modes = {"copied": [], "mmap": []}
+        for _ in range(1 + options.repeats):  # The first round warms the cache of compiled code.
+            for mode, runs in modes.items():
+                runs.append(in_worker(own_loading, path, mode, threads=options.threads))
+        for mode, runs in modes.items():
+            load, first, memory = np.median(runs[1:], axis=0)
+            print(f"| {path.name} | {mode} | {load:.2f} | {first:.2f} | {memory:.0f} |", flush=True)
+
+
 def read_saved_logits(path):
     """The tokens `[window, token]`, and for the second half of each the log-probabilities."""
     window, vocabulary, count = np.fromfile(path, "<i4", 3, offset=8).tolist()
@@ -161,7 +192,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("models", nargs="+", type=Path, metavar="MODEL", help="a .gguf file")
-    add("--llama-cpp", required=True, type=Path, metavar="FOLDER", help="with its binaries")
+    against = parser.add_mutually_exclusive_group(required=True).add_argument
+    against("--llama-cpp", type=Path, metavar="FOLDER", help="with its binaries")
+    against("--loading", action="store_true", help="compare the default with mmap=True")
     add("--only", choices=PARTS, help="speed includes peak memory")
     add("--threads", type=int, default=os.cpu_count(), help="for both (default: every CPU)")
     add("--repeats", type=int, default=3, help="of each timing, in each of two rounds")
@@ -170,11 +203,15 @@ def main():
     options = parser.parse_args()
     if min(options.threads, options.repeats, options.windows) < 1:
         parser.error("--threads, --repeats and --windows must be at least 1")
-    options.llama_cpp = options.llama_cpp.resolve()
-    programs = [options.llama_cpp / name for name in ("llama-bench", "llama-perplexity")]
+    programs = []
+    if options.llama_cpp:
+        options.llama_cpp = options.llama_cpp.resolve()
+        programs = [options.llama_cpp / name for name in ("llama-bench", "llama-perplexity")]
     for path in (*programs, *options.models, *filter(None, [options.text])):
         if not path.is_file():
             parser.error(f"there is no file {path}")
+    if options.loading:
+        return compare_loading(options)
     print(f"| File, on {options.threads} threads | Measure | opweave | llama.cpp | Ratio |")
     print("|---|---|--:|--:|--:|")
     for path in options.models:

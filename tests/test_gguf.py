@@ -4,13 +4,15 @@ import functools
 import io
 import json
 import re
-from pathlib import Path
+import shutil
+import tempfile
 
 import lora
 import numpy as np
 import pytest
 from effort import long
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, GGUFWriter, dequantize
+from gguf import GGMLQuantizationType, GGUFReader, dequantize
+from gguf_editing import LLAMA, QWEN2, edited
 from numpy.testing import assert_allclose
 
 from opweave import dsl
@@ -21,8 +23,6 @@ from opweave.frontends.gguf import model as runner
 from opweave.frontends.gguf.file import ModelFile
 from opweave.frontends.gguf.settings import Settings
 
-FIXTURES = Path(__file__).parent / "fixtures/gguf"
-LLAMA, QWEN2 = FIXTURES / "llama.gguf", FIXTURES / "qwen2.gguf"
 each_file = pytest.mark.parametrize("path", [LLAMA, QWEN2], ids=lambda path: path.stem)
 
 
@@ -38,26 +38,6 @@ def recorded(path):
 
 def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-
-
-def edited(path, folder, metadata=None, tensors=None):
-    """A copy with some entries replaced, or left out where they are None."""
-    reader, copy = GGUFReader(path), folder / "edited.gguf"
-    values = {k: x.contents() for k, x in reader.fields.items() if not k.startswith("GGUF.")}
-    values |= metadata or {}
-    writer = GGUFWriter(copy, values.pop("general.architecture"))
-    for key, value in values.items():
-        if value is not None:
-            writer.add_key_value(key, value, GGUFValueType.get_type(value))
-    stored = {x.name: (x.data, x.tensor_type) for x in reader.tensors} | (tensors or {})
-    for name, tensor in stored.items():
-        if tensor is not None:
-            writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return copy
 
 
 def test_the_fixtures_hold_every_encoding():
@@ -174,18 +154,74 @@ def test_a_template_runs_in_a_sandbox(template, tmp_path):
         gguf.Chat(model).reply("Hi")
 
 
-def test_yarn_turns_as_in_transformers(tmp_path):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"beta_fast": 4.0},
+        {"beta_fast": 8.0, "beta_slow": 0.25, "truncate": False},
+        {"beta_slow": 2.0, "ext_factor": -1.0, "log_multiplier": 0.0},
+    ],
+)
+def test_yarn_turns_as_in_transformers(options, tmp_path):
     import transformers.modeling_rope_utils
 
     scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 160}
+    scaling |= {f"yarn_{key}": value for key, value in options.items()}
     path = edited(QWEN2, tmp_path, {f"qwen2.rope.scaling.{k}": x for k, x in scaling.items()})
-    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 160}
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 160} | options
     config = transformers.Qwen2Config(
         hidden_size=256, num_attention_heads=4, max_position_embeddings=640, rope_parameters=rope
     )
     want = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["yarn"](config)
     for ours, theirs in zip(Settings(ModelFile(path)).rotation(), want, strict=True):
         assert_allclose(ours, theirs, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "slower", "gain"),
+    [
+        ({"scale_linear": 2.0}, 2, 1),
+        ({"scale_linear": 2.0, "scaling.factor": 4.0, "scaling.attn_factor": 0.5}, 4, 0.5),
+        ({"scaling.type": "none", "scaling.factor": 4.0, "scaling.yarn_beta_fast": 4.0}, 1, 1),
+    ],
+)
+def test_linear_scaling_slows_every_pair(keys, slower, gain, tmp_path):
+    path = edited(QWEN2, tmp_path, {f"qwen2.rope.{key}": value for key, value in keys.items()})
+    frequencies, got = Settings(ModelFile(path)).rotation()
+    assert_allclose([*frequencies, got], [*1e4 ** (-np.arange(32) / 32) / slower, gain])
+
+
+def test_keys_that_change_nothing_are_accepted(tmp_path):
+    keys = {"attention.head_count": [4, 4], "feed_forward_length": [96, 96], "pooling_type": 0}
+    keys |= {"attention.causal": True, "attention.scale": 0.25, "expert_used_count": 0}
+    keys |= {"attention.sliding_window": 64, "rope.scaling.finetuned": True}
+    metadata = {f"llama.{key}": value for key, value in keys.items()} | {"quantize.note": "any"}
+    model = gguf.Model(edited(LLAMA, tmp_path, metadata), context=64, activations="float")
+    got = log_softmax(model.logits(recorded(LLAMA)["tokens"][:-1]))
+    assert_allclose(got[-8:], np.load(LLAMA.with_suffix(".npy")), atol=0.01)
+
+
+def test_nothing_depends_on_the_file_once_it_is_loaded(tmp_path):
+    path, tokens = tmp_path / "model.gguf", recorded(QWEN2)["tokens"][:9]
+    shutil.copy(QWEN2, path)
+    model, same = gguf.Model(path), loaded(QWEN2)
+    with open(path, "r+b") as file:
+        file.write(bytes(path.stat().st_size))
+    assert_allclose(model.logits(tokens), same.logits(tokens))
+    path.write_bytes(b"")
+    assert "".join(gguf.Chat(model).reply("Hi", 3)) == "".join(gguf.Chat(same).reply("Hi", 3))
+    path.unlink()
+    got, want = (dsl.graph(x.transformer.hidden)(np.array(tokens)) for x in (model, same))
+    assert_allclose(got, want)
+
+
+def test_only_mmap_needs_no_temporary_folder(tmp_path, capsys, monkeypatch):
+    want = "".join(gguf.Chat(loaded(QWEN2)).reply("Hi", 3))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    assert "set TMPDIR" in refusal(capsys, QWEN2)
+    assert main(["generate", str(QWEN2), "--mmap", "--prompt=Hi", "--max-tokens=3"]) == 0
+    assert capsys.readouterr().out == want + "\n"
 
 
 def test_the_command_streams_what_python_generates(capsys, monkeypatch):
@@ -226,6 +262,7 @@ def test_damaged_metadata_is_refused_or_harmless(tmp_path):
     assert refused > 40
 
 
+YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
 FLOATS = np.zeros(65, np.float32), None
 Q2_K = np.zeros((64, 84), np.uint8), GGMLQuantizationType.Q2_K
 
@@ -242,6 +279,20 @@ Q2_K = np.zeros((64, 84), np.uint8), GGMLQuantizationType.Q2_K
         ({"llama.attention.head_count_kv": 3}, {}, "4 query heads cannot share 3"),
         ({"llama.feed_forward_length": 128}, {}, "[96, 64], but the metadata says [128, 64]"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "RoPE scaling is 'longrope'"),
+        (YARN | {"llama.rope.scaling.yarn_attn_factor": 1.0}, {}, "yarn_attn_factor is 1.0"),
+        (YARN | {"llama.rope.scaling.yarn_ext_factor": 0.5}, {}, "yarn_ext_factor is 0.5"),
+        (YARN | {"llama.rope.scaling.yarn_log_multiplier": 1.0}, {}, "log_multiplier is 1.0"),
+        ({"llama.attention.head_count_kv": [2, 4]}, {}, "head_count_kv has the values [2, 4]"),
+        ({"llama.attention.causal": False}, {}, "attention.causal is False"),
+        ({"llama.attention.scale": 0.5}, {}, "attention.scale is 0.5"),
+        ({"llama.attention.sliding_window": 64}, {}, "sliding_window of 64"),
+        ({"llama.final_logit_softcapping": 30.0}, {}, "softcapping is 30.0"),
+        ({"llama.attention.new_idea": 0}, {}, "does not apply its llama.attention.new_idea"),
+        ({"general.type": "adapter"}, {}, "general.type is 'adapter'"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, {}, "lowercase is True"),
+        ({"tokenizer.ggml.new_idea": True}, {}, "does not apply its tokenizer.ggml.new_idea"),
+        ({"tokenizer.chat_template.rag": "{{ messages }}"}, {}, "no default chat template"),
+        ({}, {"blk.0.attn_q.scale": FLOATS}, "'blk.0.attn_q.scale' has no place"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer is 'bert'"),
         ({"tokenizer.ggml.scores": [0.0]}, {}, "has 1 entries, not 384"),
         ({}, {"output_norm.weight": FLOATS}, "'output_norm.weight' has shape [65]"),

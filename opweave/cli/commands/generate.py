@@ -21,6 +21,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--context", type=int, metavar="N", help="the most tokens in all (default: the file's)")
     add("--device", default="cpu", help="cpu (default), vulkan or cuda, with an optional :id")
     add("--activations", choices=["int8", "float"], default="int8", help="default: int8")
+    add("--mmap", action="store_true", help="keep the weights in the file, which must not change")
     add = parser.add_argument_group("sampling", "With none of these, it is greedy.").add_argument
     add("--temperature", type=float, metavar="T", help="divides the logits (default: 1)")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
@@ -45,10 +46,12 @@ def run(options: argparse.Namespace) -> None:
     given = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
     sampling = gguf.Sampling(**given) if given else gguf.Sampling(temperature=0)
     try:
-        model = gguf.Model(options.model, options.device, options.context, options.activations)
+        model = gguf.Model(
+            options.model, options.device, options.context, options.activations, mmap=options.mmap
+        )
     except DeviceError as error:
         raise gguf.ModelError(f"{error.message}. {error.hint}".strip()) from None
-    chats = options.system is not None or (model.chat_template and not options.raw)
+    chats = options.system is not None or (model.chat_templates and not options.raw)
     respond = gguf.Chat(model, options.system).reply if chats else model.generate
     try:
         for prompt in _turns() if options.prompt is None else [options.prompt]:

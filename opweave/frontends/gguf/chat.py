@@ -1,37 +1,20 @@
 """A conversation, in the words of the model's own chat template."""
 
-import datetime
-import json
-from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
-
-import jinja2.sandbox
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from opweave.frontends.gguf.file import ModelError
 from opweave.frontends.gguf.model import Model
 from opweave.frontends.gguf.sampling import GREEDY, Sampling
+from opweave.frontends.gguf.template import renderer
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _render(template: str, **values: Any) -> str:
-    """With the options and helpers that templates have in `transformers`."""
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = _to_json
-    now = datetime.datetime.now()
-    helpers = {"raise_exception": _refuse, "strftime_now": lambda form: now.strftime(form)}
-    try:
-        return sandbox.from_string(template).render(**helpers, **values)
-    except Exception as error:  # A template is a program from the file, and can fail in any way.
-        raise ModelError(f"the model's chat template failed: {error}") from None
+def _with_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_texts(change, key): _with_texts(change, x) for key, x in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_texts(change, x) for x in value]
+    return change(value) if isinstance(value, str) else value
 
 
 class Chat:
@@ -41,21 +24,34 @@ class Chat:
     """
 
     def __init__(self, model: Model, system: str | None = None) -> None:
+        if not model.chat_template and model.chat_templates:
+            raise ModelError(
+                f"the model has no default chat template, only {sorted(model.chat_templates)}: "
+                "set chat_template to one of its chat_templates, or continue a raw text"
+            )
         if not model.chat_template:
             raise ModelError("the model has no chat template, so it can only continue a text")
         self.model = model
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
+    def _prompts(self, *texts: str) -> Iterator[str]:
+        tokenizer = self.model.tokenizer
+        names = {f"{name}_token": tokenizer.spelling(x) for name, x in tokenizer.named.items()}
+        render = renderer(self.model.chat_template, **names)
+        earlier = [{key: x for key, x in turn.items() if x is not None} for turn in self.messages]
+        for text in texts:
+            turns = [*earlier, {"role": "user", "content": text}]
+            prompt = render(marked := _with_texts(tokenizer.literal, turns))
+            if marked != turns and tokenizer.unmarked(prompt) != render(turns):
+                raise ModelError(
+                    "a message spells a control token, which cannot stay text "
+                    "because the model's chat template acts on it"
+                )
+            yield prompt
+
     def prompt(self, text: str) -> str:
         """What the model is given if the user says `text` next. No message can end its own turn."""
-        tokenizer, turns = self.model.tokenizer, [*self.messages, {"role": "user", "content": text}]
-        return _render(
-            self.model.chat_template,
-            messages=[turn | {"content": tokenizer.literal(turn["content"])} for turn in turns],
-            add_generation_prompt=True,
-            bos_token=tokenizer.spelling(tokenizer.bos),
-            eos_token=tokenizer.spelling(tokenizer.eos),
-        )
+        return next(self._prompts(text))
 
     def reply(
         self,
@@ -65,7 +61,10 @@ class Chat:
         stop: str | Sequence[str] = (),
     ) -> Iterator[str]:
         """The answer to `text`, piece by piece. `messages` gets as much of it as is read."""
-        pieces = self.model.generate(self.prompt(text), max_tokens, sampling, stop)
+        prompt, for_another_text = self._prompts(text, f"another {text} text")
+        if prompt == for_another_text:
+            raise ModelError("the model's chat template leaves the message out of the prompt")
+        pieces = self.model.generate(prompt, max_tokens, sampling, stop)
         answer = {"role": "assistant", "content": ""}
         self.messages += [{"role": "user", "content": text}, answer]
 

@@ -1,10 +1,12 @@
 """A GGUF file's metadata and tensors, checked. Tensors are views of a read-only mapping."""
 
+import fnmatch
 import itertools
 import math
 import os
 import struct
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import gguf
@@ -15,6 +17,7 @@ from gguf import GGUFValueType
 
 from opweave.dsl import QuantizationEncoding
 from opweave.errors import OpweaveError
+from opweave.runtime.unchanging import map_file
 
 Kind = TypeVar("Kind")
 
@@ -84,7 +87,14 @@ def _contents(field: gguf.ReaderField) -> Any:
     if field.types[1:] != [GGUFValueType.STRING]:
         return items.tolist()
     text = items.data
-    return [str(text[a:b], "utf-8", "replace") for a, b in _strings(text, 0, int(count[0]))]
+    spans = _strings(text, 0, int(count[0]))
+    return [str(text[a:b], "utf-8", "surrogateescape") for a, b in spans]  # Tokens keep any bytes.
+
+
+def _is_about(value: Any, wanted: Any) -> bool:
+    if isinstance(value, float) and isinstance(wanted, float):
+        return math.isclose(value, wanted, rel_tol=1e-6)  # Files round to f32.
+    return bool(value == wanted)
 
 
 class ModelFile:
@@ -93,12 +103,17 @@ class ModelFile:
         with open(path, "rb") as file:
             if not b"GGUF".startswith(magic := file.read(4)) or not magic:
                 raise self.error("it is not a GGUF file")
-        try:
-            self._reader = _Reader(path)
-        except (EOFError, struct.error):
-            raise self.error("it is truncated: it ends inside its metadata") from None
-        except (ValueError, KeyError, RecursionError) as error:
-            raise self.error(f"its metadata cannot be read: {error}") from None
+            try:
+                self._reader = _Reader(file)  # type: ignore[arg-type]
+            except (EOFError, struct.error):
+                raise self.error("it is truncated: it ends inside its metadata") from None
+            except (ValueError, KeyError, RecursionError) as error:
+                raise self.error(f"its metadata cannot be read: {error}") from None
+            self._data = map_file(file)
+        self._read: set[str] = set()
+        if (kind := self.get("general.type", str, "model")) != "model":
+            raise self.error(f"its general.type is {kind!r}, not 'model'")
+        self.refuse_unread("adapter.")
         if (parts := self.get("split.count", int, 1)) > 1:
             raise self.error(f"it is one of {parts} parts: join them with llama-gguf-split --merge")
         self.tensors: dict[str, Tensor] = {}
@@ -107,14 +122,37 @@ class ModelFile:
             if end > start:
                 raise self.error(f"the size of tensor {name!r} makes it overlap {following!r}")
 
+    def detach(self) -> None:
+        """Moves `tensors` to a temporary file with no name, which nobody else can change.
+
+        A copy in memory would have to stay beside the packed weights, for graphs yet to come.
+        """
+        try:
+            with tempfile.TemporaryFile() as copy:
+                copy.write(self._data.data)
+                copy.flush()
+                self._data = map_file(copy)
+        except OSError as error:
+            raise self.error(
+                f"it cannot be copied to the temporary folder ({error.strerror}): "
+                "set TMPDIR to a folder with room, or use mmap"
+            ) from None
+        self.tensors.clear()
+        for field in self._reader.tensor_fields:
+            self._add_tensor(field)
+
     def error(self, cause: str) -> ModelError:
         return ModelError(f"cannot use {self.path}: {cause}")
 
     def has(self, key: str) -> bool:
         return key in self._reader.fields
 
+    def keys_under(self, prefix: str) -> list[str]:
+        return [key.removeprefix(prefix) for key in self._reader.fields if key.startswith(prefix)]
+
     def get(self, key: str, kind: type[Kind], default: Kind | None = None) -> Kind:
         """A value of the metadata. Without a `default`, it must be there."""
+        self._read.add(key)
         try:
             value = _contents(self._reader.fields[key]) if self.has(key) else default
         except UnicodeDecodeError:
@@ -134,6 +172,20 @@ class ModelFile:
             raise self.error(f"its {key} has {len(values)} entries, not {count}")
         return values
 
+    def require(self, key: str, *allowed: Any) -> None:
+        """Refuses a file that gives `key` any other value."""
+        value = self.get(key, object, allowed[0])
+        if not any(_is_about(value, wanted) for wanted in allowed):
+            known = " or ".join(map(repr, allowed))
+            raise self.error(f"its {key} is {value!r:.60}; opweave runs only {known}")
+
+    def refuse_unread(self, prefix: str, harmless: Sequence[str] = ()) -> None:
+        """Refuses a key under `prefix` that nothing has read, unless it fits a harmless pattern."""
+        for key in self.keys_under(prefix):
+            is_harmless = any(fnmatch.fnmatchcase(key, pattern) for pattern in harmless)
+            if prefix + key not in self._read and not is_harmless:
+                raise self.error(f"opweave does not apply its {prefix}{key}")
+
     def _add_tensor(self, field: gguf.ReaderField) -> tuple[int, int, str]:
         """Returns where the tensor lies in the file, and its name."""
         name, (*_, sizes, (number,), (offset,)) = field.name, field.parts
@@ -152,7 +204,7 @@ class ModelFile:
                     f"tensor {name!r} has rows of {shape[-1]}: not whole {kind} blocks"
                 )
             stored = (*shape[:-1], blocks * encoding.block_size)
-        start, whole = int(self._reader.data_offset) + int(offset), self._reader.data
+        start, whole = int(self._reader.data_offset) + int(offset), self._data
         if (end := start + math.prod(stored) * dtype.itemsize) > len(whole):
             raise self.error(
                 f"it is truncated: tensor {name!r} ends at byte {end}, and the file at {len(whole)}"

@@ -1,5 +1,6 @@
 """A model that is ready to run: its graphs, its KV cache, and the loop that generates text."""
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import numpy.typing as npt
 from opweave import dsl
 from opweave.frontends.gguf.file import ModelError, ModelFile
 from opweave.frontends.gguf.sampling import GREEDY, Sampling
+from opweave.frontends.gguf.template import templates_in
 from opweave.frontends.gguf.tokenizer import Tokenizer
 from opweave.frontends.gguf.transformer import Adapter, Traced, Transformer
 
@@ -38,7 +40,8 @@ class Model:
 
     `context` limits the tokens of a prompt and its reply together; the default is the file's.
     `activations` is `ops.qmatmul`'s, and `adapter` is `Transformer.hidden`'s. `cached` lists the
-    tokens whose keys and values are kept.
+    tokens whose keys and values are kept. With `mmap` the weights stay in the file, which then must
+    not change.
     """
 
     def __init__(
@@ -48,14 +51,21 @@ class Model:
         context: int | None = None,
         activations: Literal["float", "int8"] = "int8",
         adapter: Adapter | None = None,
+        mmap: bool = False,
     ) -> None:
         file, self.device = ModelFile(path), device
         self.transformer = network = Transformer(file, activations)
         self.tokenizer, s = Tokenizer(file), network.settings
-        self.chat_template = file.get("tokenizer.chat_template", str, "")
+        self.chat_templates = templates_in(file)
+        self.chat_template = self.chat_templates.get("default", "")
         self.context = s.context if context is None else context
         if not 0 < self.context <= s.context:
             raise ModelError(f"the context must be from 1 to {s.context} tokens, not {context}")
+        if self.context > s.window:
+            raise file.error(
+                f"opweave does not apply its attention.sliding_window of {s.window} tokens: "
+                "ask for a context no longer than that"
+            )
         self.cached: list[int] = []
         empty = np.zeros((2 * s.kv_heads, 0, s.head_width), np.float16)
         self._cache = [dsl.Buffer(empty, device) for _ in range(s.layers)]
@@ -75,6 +85,8 @@ class Model:
             dsl.graph(network.logits, inputs=[f"f32[{rows}, {s.width}]"], device=device)
             for rows in ("length", 1)
         )
+        if not mmap:  # Last, so that a file that is refused is not copied first.
+            file.detach()
 
     def _check(self, tokens: Sequence[int]) -> None:
         if len(tokens) > self.context:
@@ -97,8 +109,7 @@ class Model:
     def _run(self, tokens: Sequence[int], kept: int) -> Iterator[dsl.Array]:
         """The hidden states of all but the first `kept` tokens, a chunk at a time."""
         for token in tokens[kept:]:
-            if not 0 <= token < self.tokenizer.size:
-                raise ModelError(f"there is no token {token} among {self.tokenizer.size}")
+            self.tokenizer.check(token)
         del self.cached[kept:]
         self._reserve(len(tokens))
         for start in range(kept, len(tokens), CHUNK):
@@ -135,7 +146,11 @@ class Model:
         def generate() -> Iterator[int]:
             rng = np.random.default_rng(sampling.seed)
             for _ in range(room if max_tokens is None else min(room, max_tokens)):
-                tokens.append(sampling.pick(self.next_logits(tokens), rng))
+                logits = self.next_logits(tokens)
+                if self.tokenizer.suppressed:
+                    logits = logits.copy()
+                    logits[self.tokenizer.suppressed] = -np.inf
+                tokens.append(sampling.pick(logits, rng))
                 if tokens[-1] in self.tokenizer.endings:
                     return
                 yield tokens[-1]
@@ -152,5 +167,9 @@ class Model:
         """The text that continues `prompt`, piece by piece. It ends before any `stop` string."""
         if "" in (stops := [stop] if isinstance(stop, str) else list(stop)):
             raise ModelError("a stop string cannot be empty")
-        tokens = self.generate_tokens(self.tokenizer.encode(prompt), max_tokens, sampling)
-        return _until(self.tokenizer.stream(tokens), stops)
+        tokenizer = self.tokenizer
+        tokens = self.generate_tokens(tokenizer.encode_prompt(prompt), max_tokens, sampling)
+        # A control token gives no text in which to find it.
+        ends = {tokenizer.controls[stop] for stop in stops if stop in tokenizer.controls}
+        wanted = itertools.takewhile(lambda token: token not in ends, tokens)
+        return _until(tokenizer.stream(wanted), stops)

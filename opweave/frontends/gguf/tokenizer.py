@@ -1,141 +1,139 @@
-"""The vocabulary in a GGUF file, as a byte-level or a SentencePiece BPE of `tokenizers`."""
+"""Text to tokens and back, with the vocabulary in a GGUF file."""
 
+import codecs
 import re
+import string
 from collections.abc import Iterable, Iterator
 
-import tokenizers
 from gguf import TokenType
-from tokenizers import decoders, normalizers, pre_tokenizers
 
 from opweave.frontends.gguf.file import ModelError, ModelFile
+from opweave.frontends.gguf.merging import ByteLevel, SentencePiece
+from opweave.frontends.gguf.splitting import Splitter
+from opweave.frontends.gguf.vocabulary import PREFIX, Vocabulary
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
-_BREAK = "\ufdd0"  # A noncharacter. It is dropped, but only after control tokens are looked for.
+_KINDS: dict[str, type[ByteLevel | SentencePiece]] = {"gpt2": ByteLevel, "llama": SentencePiece}
+_WHOLE = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
-# How text is cut into words before merging, by the name that llama.cpp's converter gives the rule.
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-_LLAMA3 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe", "falcon3")
-_WORDS = {
-    "gpt-2": [_GPT2],
-    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "starcoder", "refact")},
-    **{name: [_LLAMA3] for name in (*_LLAMA3_NAMES, "dbrx", "smaug-bpe")},
-    **{name: [_LLAMA3.replace("{1,3}", "")] for name in ("qwen2", "deepseek-r1-qwen")},
-}
-# These end a reply even in files that do not say so.
-_ENDINGS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<|end_of_text|>")
-
-
-def _byte_level(file: ModelFile, numbers: dict[str, int], rule: str) -> tokenizers.Tokenizer:
-    if rule not in _WORDS:
-        raise file.error(f"its pre-tokenizer is {rule!r}; opweave has {', '.join(_WORDS)}")
-    merges = [merge.partition(" ")[::2] for merge in file.items("tokenizer.ggml.merges", str)]
-    for left, right in merges:
-        if not (left in numbers and right in numbers and left + right in numbers):
-            raise file.error(f"it merges {left!r} and {right!r}, but lacks a token for that")
-    model = tokenizers.models.BPE(numbers, merges, ignore_merges=rule in _LLAMA3_NAMES)
-    made = tokenizers.Tokenizer(model)
-    made.normalizer = normalizers.Replace(_BREAK, "")
-    splits = [pre_tokenizers.Split(tokenizers.Regex(words), "isolated") for words in _WORDS[rule]]
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    made.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
-    made.decoder = decoders.ByteLevel()
-    return made
-
-
-def _sentencepiece(
-    numbers: dict[str, int], scores: list[float], adds_space: bool
-) -> tokenizers.Tokenizer:
-    """SentencePiece joins the two pieces that make the token with the best score."""
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(numbers, key=lambda token: (-scores[numbers[token]], -len(token)))
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in numbers and token[cut:] in numbers
-    ]
-    unknown = "<unk>" if "<unk>" in numbers else None
-    model = tokenizers.models.BPE(numbers, merges, unk_token=unknown, byte_fallback=True)
-    made = tokenizers.Tokenizer(model)
-    steps = [normalizers.Replace(_BREAK, ""), normalizers.Replace(" ", _SPACE)]
-    made.normalizer = normalizers.Sequence([*steps, *[normalizers.Prepend(_SPACE)] * adds_space])
-    made.decoder = decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback()])
-    return made
+# Where nothing reads these, they leave llama.cpp's tokens as they are.
+_HARMLESS = """
+    pre scores merges token_type_count added_tokens *_token_id add_*_token add_space_prefix
+    remove_extra_whitespaces clean_spaces precompiled_charsmap normalizer.nfc metaspace.*
+""".split()
+_OFF = ("normalizer.lowercase", "normalizer.strip_accents", "dna_auto_tags")
 
 
 class Tokenizer:
-    """`bos` and `eos` are token numbers or None, and `endings` the tokens that end a text."""
+    """`bos` and `eos` are token numbers or None, and `endings` the tokens that end a text.
+
+    `controls` has the control tokens by their spelling, `named` the tokens that templates know by
+    name, and `suppressed` those that are never generated.
+    """
 
     def __init__(self, file: ModelFile) -> None:
-        tokens = file.items("tokenizer.ggml.tokens", str)
-        numbers, self.size = {token: i for i, token in enumerate(tokens)}, len(tokens)
-        kind, rule = file.get("tokenizer.ggml.model", str), file.get("tokenizer.ggml.pre", str, "")
-        self._adds_space = kind == "llama" and file.get(
-            "tokenizer.ggml.add_space_prefix", bool, True
-        )
-        if kind == "gpt2":
-            self._inner = _byte_level(file, numbers, rule)
-        elif kind == "llama":
-            scores = file.items("tokenizer.ggml.scores", float, self.size)
-            self._inner = _sentencepiece(numbers, scores, self._adds_space)
-        else:
+        if (kind := file.get(PREFIX + "model", str)) not in _KINDS:
             raise file.error(f"its tokenizer is {kind!r}; opweave has 'gpt2' and 'llama'")
-        types = file.items("tokenizer.ggml.token_type", int, self.size)
-        whole = {
-            token: tokenizers.AddedToken(
-                token, normalized=False, special=type_ != TokenType.USER_DEFINED
-            )
-            for token, type_ in zip(tokens, types, strict=True)
-            if type_ in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
-        }
-        self._inner.add_tokens(list(whole.values()))
-        self._controls = [token for token, added in whole.items() if added.special]
+        vocabulary = Vocabulary(file)
+        self._merger, self._splitter = _KINDS[kind](file, vocabulary), Splitter(vocabulary)
+        self._spellings, self._types = vocabulary.spellings, vocabulary.types
+        self.size, self.named = len(self._spellings), vocabulary.named
+        self.endings, self.suppressed = vocabulary.endings, vocabulary.suppressed
+        self.controls = vocabulary.controls
+        self.bos, self.eos = self.named.get("bos"), self.named.get("eos")
+        self._first = self._asked_for(file, "bos", self._merger.usually_adds_bos)
+        self._last = self._asked_for(file, "eos", False)
+        # Phi-3's control tokens take the whitespace after them, which only the model's name tells.
+        is_phi3 = re.search("phi-?3", file.get("general.name", str, "").lower())
+        plain = ("<unk>", "<s>", "<|endoftext|>")
+        self._stripping = {t for x, t in self.controls.items() if is_phi3 and x not in plain}
+        for key in _OFF:
+            file.require(PREFIX + key, False)
+        file.refuse_unread(PREFIX, _HARMLESS)
 
-        def named(name: str, default: int = -1) -> int | None:
-            number = file.get(f"tokenizer.ggml.{name}_token_id", int, default)
-            return number if 0 <= number < self.size else None
+    def _asked_for(self, file: ModelFile, name: str, usually: bool) -> list[int]:
+        key = f"{PREFIX}add_{name}_token"
+        if not file.get(key, bool, usually and name in self.named):
+            return []
+        if name not in self.named:
+            raise file.error(f"its {key} is set, but it has no valid {PREFIX}{name}_token_id")
+        return [self.named[name]]
 
-        defaults = (1, 2) if kind == "llama" else (-1, -1)
-        self.bos, self.eos = named("bos", defaults[0]), named("eos", defaults[1])
-        endings = [self.eos, named("eot"), named("eom"), *map(numbers.get, _ENDINGS)]
-        self.endings = frozenset(number for number in endings if number is not None)
-        usually = kind == "llama" or rule in _LLAMA3_NAMES
-        self._adds_bos = file.get("tokenizer.ggml.add_bos_token", bool, usually)
-
-    def encode(self, text: str) -> list[int]:
-        """The tokens of `text`, after one `bos` if the model wants it. Control tokens are read."""
+    def _tokens(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise ModelError(f"the text is not valid Unicode at position {error.start}") from None
-        tokens: list[int] = self._inner.encode(text).ids
-        if self._adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
-            tokens.insert(0, self.bos)
+        tokens: list[int] = []
+        for part in self._splitter.split(text):
+            if isinstance(part, int):
+                tokens.append(part)
+                continue
+            if tokens and tokens[-1] in self._stripping:
+                part = part.lstrip(string.whitespace)
+            tokens += self._merger.encode(part) if part else []
         return tokens
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of `text`, with one `bos` and one `eos` if the model wants them.
+
+        Control tokens in the text are read.
+        """
+        tokens = self._tokens(text)
+        first = [] if tokens[:1] == self._first else self._first
+        return first + tokens + ([] if tokens[-1:] == self._last else self._last)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The tokens of a text that is to go on, so with no `eos`. A `bos` may follow blanks."""
+        tokens = self._tokens(text)
+        has_bos = self.bos in tokens and text.lstrip().startswith(self.spelling(self.bos))
+        return tokens if has_bos else self._first + tokens
 
     def literal(self, text: str) -> str:
         """`text`, marked so that `encode` finds no control token in it."""
-        starts = "|".join(
-            f"(?<={re.escape(t[0])})(?={re.escape(t[1:])})" for t in self._controls if t in text
-        )
-        return re.sub(starts, _BREAK, text) if starts else text
+        return self._splitter.mark(text)
+
+    def unmarked(self, text: str) -> str:
+        """`text` without the marks of `literal`."""
+        return self._splitter.unmark(text)
+
+    def check(self, token: int) -> None:
+        if not (hasattr(token, "__index__") and 0 <= token < self.size):
+            raise ModelError(f"there is no token {token!r} among {self.size}")
 
     def spelling(self, token: int | None) -> str:
         """A token as the vocabulary writes it."""
-        return "" if token is None else self._inner.id_to_token(token) or ""
+        if token is None:
+            return ""
+        self.check(token)
+        return self._spellings[token]
+
+    def _bytes(self, token: int) -> bytes:
+        spelling = self.spelling(token)
+        match self._types[token]:
+            case TokenType.NORMAL:
+                return self._merger.decode(spelling)
+            case TokenType.USER_DEFINED:
+                return spelling.encode(errors="surrogateescape")
+            case TokenType.BYTE:
+                return bytes.fromhex(spelling[3:5])
+        return b""
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text that `tokens` were encoded from, without its control tokens."""
-        return "".join(self.stream(tokens)).removeprefix(" " * self._adds_space)
+        tokens, data, starts = list(tokens), bytearray(), True
+        # What `encode` adds is no text, whatever type the file gives it.
+        if tokens[:1] == self._first:
+            del tokens[:1]
+        if tokens[-1:] == self._last:
+            del tokens[-1:]
+        for token in tokens:
+            piece, is_whole = self._bytes(token), self._types[token] in _WHOLE
+            # SentencePiece puts a space before each stretch of plain text.
+            spaced = starts and not is_whole and self._merger.adds_space
+            data += piece.removeprefix(b" ") if spaced else piece
+            starts = is_whole or (starts and not piece)
+        return data.decode(errors="replace")
 
     def stream(self, tokens: Iterable[int]) -> Iterator[str]:
         """Text as its tokens come. A character may span several, and waits for its last."""
-        pending: list[int] = []
-        for token in tokens:
-            pending.append(token)
-            if not (text := self._inner.decode(pending)).endswith("\N{REPLACEMENT CHARACTER}"):
-                pending.clear()
-                yield text
-        yield self._inner.decode(pending)
+        return codecs.iterdecode(map(self._bytes, tokens), "utf-8", "replace")
