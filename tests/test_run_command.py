@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
-from test_saved import FIXTURES, version_1
+from test_stored_files import FIXTURES, version_1
 
 from opweave import dsl
 from opweave.cli.main import main

@@ -8,13 +8,12 @@ import os
 import subprocess
 import sys
 import tracemalloc
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import optree
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from opweave import dsl, runtime
 from opweave.dsl import compiling, ops
@@ -26,7 +25,6 @@ from opweave.runtime.saved import container
 from opweave.runtime.saved.native import Native
 from opweave.runtime.unchanging import is_in_file
 
-FIXTURES = Path(__file__).parent / "fixtures"
 HOST = Machine.host()
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -340,29 +338,3 @@ def test_saving_keeps_a_link_and_the_files_mode(saved, layer):
     (link := saved.with_name("link")).symlink_to(saved)
     layer.save(link)
     assert link.is_symlink() and saved.stat().st_mode & 0o777 == 0o640
-
-
-def version_1(tokens, gain, total):
-    """What the fixtures compute. They were written once, and every release must open them."""
-    weights = dict(np.load(FIXTURES / "version1-weights.npz"))
-    x = weights["table"][tokens].astype(np.float64)
-    x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-    hidden = np.maximum((x * weights["gamma"] + weights["beta"]) @ weights["w"], 0) * gain
-    while np.abs(hidden).max() > 1:
-        hidden = hidden / 2
-    odds = np.exp(hidden)
-    return odds / odds.sum(-1, keepdims=True), hidden.argmax(-1)[:, None], total + hidden.sum(0)
-
-
-@pytest.mark.parametrize("suffix", ["opweave", "mlir"])
-def test_version_1_still_opens(suffix):
-    tokens, total, path = np.array([3, 0, 9]), dsl.Buffer(np.ones(70, "f4")), FIXTURES / "version1"
-    if suffix == "mlir":
-        weights = dict(np.load(FIXTURES / "version1-weights.npz"))
-        graph = dsl.from_mlir(path.with_suffix(".mlir").read_text(), weights)
-        best, odds = graph(tokens, total, 1.5)
-    else:
-        results = runtime.load(path.with_suffix(".opweave"))({"ids": tokens, "sum": total}, 1.5)
-        best, (odds,) = results["best"], results["odds"]
-    for found, expected in zip((odds, best, total), version_1(tokens, 1.5, 1), strict=True):
-        assert_allclose(found, expected, rtol=1e-5)
