@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 import operator
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias, cast
 
+import numpy as np
+
 from opweave import grammar
+from opweave.askers import is_tracing, user_asks
 from opweave.errors import ArgumentError, ShapeError, TraceError
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -105,6 +109,32 @@ def _arithmetic(
         return getattr(Dim.trace(self), f"__{'r' * swap}{name}__")(other)
 
     return method
+
+
+def _ordering(name: str, sign: int, strict: bool) -> Callable[[Dim, Any], Any]:
+    """A comparison: its answer if that holds for every size, and otherwise a traced one."""
+
+    def method(self: Dim, other: Any) -> Any:
+        if isinstance(other, int | np.integer | Dim):
+            margin = _multiply(_subtract(self, as_size(other)), sign) - strict
+            if is_nonnegative(margin) or is_nonnegative(-1 - margin):
+                return np.bool_(is_nonnegative(margin))  # Unlike Python's, it has a logical `~`.
+        return getattr(Dim.trace(self), f"__{name}__")(other)
+
+    return method
+
+
+def equals(a: Size, b: Any) -> Any:
+    """Whether a size equals `b`: the answer if that holds for every size, or else a traced one."""
+    if not isinstance(b, int | np.integer | Dim):
+        return Dim.trace(a) == b if isinstance(a, Dim) else a == b
+    gap = _subtract(a, as_size(b))
+    if isinstance(gap, int):
+        return np.bool_(gap == 0)
+    step = math.gcd(*(coefficient for monomial, coefficient in gap.terms.items() if monomial))
+    if gap.terms.get((), 0) % step or is_nonnegative(gap - 1) or is_nonnegative(-1 - gap):
+        return np.False_
+    return Dim.trace(gap) == 0
 
 
 def _check_terms(count: int) -> None:
@@ -212,14 +242,28 @@ class Dim:
         return hash(name or frozenset(self.terms.items()))
 
     def __hash__(self) -> int:
+        if is_tracing.get() and user_asks():
+            raise TraceError(
+                f"the dim {self} is symbolic, so it cannot be looked up in a set or a dict",
+                "Compare it with ==, which gives a run-time predicate, or use its str() as a key.",
+            )
         return self._hash
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
+        """For a traced program, a question about the sizes of a call. Otherwise, about spelling."""
+        if is_tracing.get() and isinstance(other, _COMPARABLE) and user_asks():
+            return equals(self, other)
         if isinstance(other, int):
             return False
         if isinstance(other, Dim):
             return self.terms == other.terms
         return self._spelling == other if isinstance(other, str) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        if is_tracing.get() and isinstance(other, _COMPARABLE) and user_asks():
+            return ~equals(self, other)
+        same = self.__eq__(other)
+        return same if same is NotImplemented else not same
 
     def __int__(self) -> int:
         raise TraceError(
@@ -243,9 +287,11 @@ class Dim:
     __rfloordiv__ = _arithmetic(_floor_divide, "floordiv", True)
     __truediv__, __rtruediv__ = _arithmetic(None, "truediv"), _arithmetic(None, "truediv", True)
     __pow__, __rpow__ = _arithmetic(None, "pow"), _arithmetic(None, "pow", True)
-    __lt__, __le__ = _arithmetic(None, "lt"), _arithmetic(None, "le")
-    __gt__, __ge__ = _arithmetic(None, "gt"), _arithmetic(None, "ge")
+    __lt__, __le__ = _ordering("lt", -1, strict=True), _ordering("le", -1, strict=False)
+    __gt__, __ge__ = _ordering("gt", 1, strict=True), _ordering("ge", 1, strict=False)
 
+
+_COMPARABLE = (numbers.Real, Dim, np.generic, np.ndarray)
 
 Size: TypeAlias = int | Dim
 DimLike: TypeAlias = int | str | Dim

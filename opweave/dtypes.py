@@ -116,6 +116,16 @@ def extremes(dtype: DType) -> tuple[float, float]:
     return info.min, info.max
 
 
+@functools.cache
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """The lowest and the highest integer that `dtype` holds, exactly or rounded."""
+    if not dtype.is_float():
+        low, high = extremes(dtype)
+        return int(low), int(high)
+    largest = 2**128 - 2**120 if dtype is DType.bfloat16 else int(np.finfo(dtype.to_numpy()).max)
+    return -largest, largest
+
+
 def promote(a: DType, b: DType) -> DType:
     """The one of the two that can hold the other's values."""
     for wide, narrow in ((a, b), (b, a)):

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from opweave import dims
-from opweave.dialect import graph, ops, promotion
+from opweave.dialect import graph, ops, promotion, twins
 from opweave.dialect.graph import Block, Op, scope
-from opweave.dialect.parameters import parameters_of
+from opweave.dialect.parameters import check_positional, parameters_of
 from opweave.dialect.types import BufferType, TensorType, Type
 from opweave.dialect.value import Value
 from opweave.errors import ArgumentError, DeviceError, OpweaveError, user_source
@@ -72,6 +72,7 @@ def with_checked_options(function: Rule) -> Rule:
             given = signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise ArgumentError(str(error)) from None
+        check_positional([*parameters.values()], args)
         return function(**{name: parameters[name].convert(x, 0) for name, x in given.items()})
 
     return wrapper(cast(Rule, call))
@@ -79,6 +80,8 @@ def with_checked_options(function: Rule) -> Rule:
 
 class Definition(Generic[Result]):
     """One op of the dialect."""
+
+    computes_scalars = False  # Whether it does arithmetic on each element.
 
     def __init__(
         self,
@@ -124,10 +127,11 @@ class Definition(Generic[Result]):
             bound = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentError(str(error)) from None
+        check_positional(self.parameters, args)
         bound.apply_defaults()
         operands = self._operands(bound.arguments)
         regions = [bound.arguments[p.name] for p in self.parameters if p.role == "region"]
-        results = self.emit(operands, self.convert(bound.arguments, operands), regions)
+        results = twins.emit(self, operands, self.convert(bound.arguments, operands), regions)
         returns: Any = getattr(self.signature.return_annotation, "__origin__", None)
         return returns(results) if returns else results[0] if results else None  # type: ignore[return-value]
 

@@ -56,12 +56,16 @@ class Elementwise(Definition[Value]):
         self._result_dtypes: dict[Any, DType] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Value:
-        if args and not self.attributes and self.prepare is not _where_operands:
+        if args and not self.attributes and self.computes_scalars:
             with named(self.name):
-                wide = promotion.widened(args)
+                wide = promotion.widened(args, _least_dtype(self, args))
             if wide:  # Python scalars combine into another one.
                 return promotion.weaken(super().__call__(*wide, **kwargs))
         return super().__call__(*args, **kwargs)
+
+    @property
+    def computes_scalars(self) -> bool:  # type: ignore[override]
+        return self.prepare is not _where_operands
 
     def compute(self, args: Sequence[Scalar], attrs: dict[str, Any]) -> Scalar:
         half = args[-1].dtype if args[-1].dtype.is_half() and not self.exact else None
@@ -122,6 +126,13 @@ class Elementwise(Definition[Value]):
             else None
             for position, x in enumerate(op.operands)
         ]
+
+
+def _least_dtype(op: Elementwise, args: Sequence[Any]) -> DType:
+    """Among Python's numbers, `True + True` is 2 and `2 ** -1` is 0.5."""
+    if op is ops.pow and isinstance(args[-1], int) and args[-1] < 0:
+        return DType.float64
+    return DType.int64 if op is ops.add else DType.bool
 
 
 def _where_operands(condition: Any, x: Any, y: Any) -> list[Value]:

@@ -165,6 +165,7 @@ class _Scope(threading.local):
         self.source: Source | None = None  # Replaces the user's running line.
         self.device = CPU
         self.recorder: Any = None  # What turns captured arrays into weights, while tracing.
+        self.static_windows = False  # In a loop or a transform, where `x[i : i + 2]` has length 2.
 
 
 scope = _Scope()
@@ -187,9 +188,14 @@ def at(op: Op) -> Any:
     return changed(source=op.source, device=values[0].device if values else scope.device)
 
 
-def isolated(device: DeviceRef = CPU, recorder: Any = None) -> Any:
-    """A context in which no block is open, so that nothing outside can be captured."""
-    return changed(blocks=[], device=device, recorder=recorder, source=None)
+def isolated(
+    device: DeviceRef = CPU, recorder: Any = None, blocks: list[Block] | None = None
+) -> Any:
+    """A context in which only `blocks` are open, so that nothing outside can be captured."""
+    opened = [] if blocks is None else blocks
+    return changed(
+        blocks=opened, device=device, recorder=recorder, source=None, static_windows=False
+    )
 
 
 def build(types: Sequence[Type], body: Callable[..., Sequence[Value]]) -> Block:
@@ -202,6 +208,11 @@ def build(types: Sequence[Type], body: Callable[..., Sequence[Value]]) -> Block:
     finally:
         scope.blocks.pop()
     return block
+
+
+def inside(block: Block) -> Any:
+    """A context in which ops are added to the end of a region that is built already."""
+    return changed(blocks=[*scope.blocks, block])
 
 
 def current_block() -> Block:

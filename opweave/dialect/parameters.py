@@ -148,6 +148,21 @@ _ROLES: dict[Any, Any] = {
 }
 
 
+def check_positional(parameters: Sequence[Parameter], args: Sequence[Any]) -> None:
+    """Refuses a flag in the place of a number or the reverse, as in `argsort(x, 0)`.
+
+    Other libraries order their parameters differently, and Python takes one for the other.
+    """
+    for parameter, value in zip(parameters, args, strict=False):
+        if isinstance(value, numbers.Integral) and parameter.hint in (bool, int, float):
+            if isinstance(value, bool) != (parameter.hint is bool):
+                kind = "True or False" if parameter.hint is bool else "a number"
+                raise ArgumentError(
+                    f"this argument is {parameter.name}, which is {kind}, not {value!r}",
+                    "Pass options by keyword.",
+                )
+
+
 def parameters_of(signature: inspect.Signature) -> list[Parameter]:
     found = []
     for name, parameter in signature.parameters.items():

@@ -13,8 +13,8 @@ import optree
 
 from opweave import dims, dtypes
 from opweave.devices import DeviceRef
-from opweave.dialect import graph, ops
-from opweave.dialect.types import Shape, TensorType
+from opweave.dialect import graph, ops, twins
+from opweave.dialect.types import BufferType, Shape, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Dim, Size
 from opweave.dtypes import DType
@@ -28,13 +28,13 @@ _SCALARS = (bool, int, float, np.number, np.bool_)
 
 def is_weak(x: Any) -> bool:
     """Whether `x` is a scalar that takes the dtype of the tensors it meets."""
-    return x.wide is not None if isinstance(x, Value) else isinstance(x, (*_SCALARS, Dim))
+    return x.is_weak if isinstance(x, Value) else isinstance(x, (*_SCALARS, Dim))
 
 
 def weaken(wide: Value) -> Value:
     """A weak scalar from a fresh f64, i64 or bool. Used alone, an f64 one is an f32."""
-    narrow = ops.cast(wide, DType.float32) if wide.dtype.is_float() else wide
-    narrow.wide = wide
+    narrow = twins.narrowed(wide) if wide.dtype.is_float() else wide
+    narrow.is_weak = True
     return narrow
 
 
@@ -44,21 +44,23 @@ Dim.trace = lambda dim: weaken(ops.size(dim))
 def _natural_dtype(x: Any) -> DType:
     """The dtype that holds a weak scalar exactly."""
     if isinstance(x, Value):
-        return (x.wide if x.wide is not None else x).dtype
+        return DType.float64 if x.twin else x.dtype
     if isinstance(x, bool | np.bool_):
         return DType.bool
     return DType.int64 if isinstance(x, int | np.integer | Dim) else DType.float64
 
 
 def as_value(x: Any, dtype: DType | None = None) -> Value:
-    """`x` as a traced value. `dtype` is for a weak scalar or a list, which have none."""
+    """`x` as a traced value. `dtype` is for what is made of Python numbers, and so has none."""
     if isinstance(x, Dim):
         x = Dim.trace(x)
     if isinstance(x, Value):
-        if x.wide is None or dtype is None:
-            return x if x.wide is None else moved(x, graph.scope.device)
+        if not x.is_weak:
+            return twins.wide(x) if dtype is DType.float64 else x
+        if dtype is None:
+            return moved(x, graph.scope.device)
         _check_kind(x, dtype)
-        return ops.convert(moved(x.wide, graph.scope.device), dtype)
+        return fitted(x, dtype)
     if isinstance(x, np.generic) and dtype is None:
         return ops.constant(np.asarray(x))
     if isinstance(x, _SCALARS):
@@ -72,6 +74,61 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
     if hasattr(x, "__array__") or hasattr(x, "__dlpack__"):
         return ops.constant(x)
     raise ArgumentError(f"expected a tensor, an array or a number, got {x!r}")
+
+
+def as_values(nest: Any) -> Any:
+    return optree.tree_map(as_value, nest)
+
+
+def fitted(x: Value, dtype: DType) -> Value:
+    """A traced Python number in `dtype`. As for a literal, it is an error if it does not fit."""
+    number = moved(twins.wide(x), graph.scope.device)
+    if limits := _limits(number.dtype, dtype):
+        low, high = limits
+        if size := graph.producer(x, ops.size_op):
+            message = f"the size {size.dim} does not fit {dtype}"
+            ops.require(size.dim - low, message, "dtype")
+            ops.require(high - size.dim, message, "dtype")
+        else:
+            plain = ops.reshape(number, [])
+            fits = (plain >= low) & (plain <= high)
+            if number.dtype.is_float():
+                fits &= (plain == ops.trunc(plain)) & (plain < float(high + 1))
+            ops.check_op(fits, f"a Python number does not fit {dtype}", "dtype")
+    return ops.convert(number, dtype)
+
+
+def _limits(source: DType, dtype: DType) -> tuple[int, int] | None:
+    """The range to check, unless every number fits. Floats round to floats."""
+    if source in (dtype, DType.bool) or (source.is_float() and dtype.is_float()):
+        return None
+    low, high = dtypes.integer_range(dtype)
+    if source.is_float():
+        return low, high
+    return None if low < -(2**63) else (low, min(high, 2**63 - 1))
+
+
+def as_number(x: Any, dtype: DType) -> Value:
+    """`as_value`, for a Python number that is still to meet a tensor."""
+    value = as_value(x, dtype)
+    if dtype is DType.float32 and (is_weak(x) or isinstance(x, list | tuple)):
+        given = x if is_weak(x) else np.array(x, float)
+        value.twin = twins.Twin(lambda: as_value(given, DType.float64))
+    return value
+
+
+def in_place_of(x: Any, model: Value | TensorType | BufferType) -> Value:
+    """What a branch or a loop's body returned, where a value like `model` is expected."""
+    is_number = isinstance(model, Value) and model.twin
+    value = (as_number if is_number else as_value)(x, model.dtype)
+    fits = value.rank == model.rank and all(map(same_size, value.shape, model.shape))
+    return conform(value, model.shape) if fits else value
+
+
+def beside_wide(x: Any, model: Value) -> Value:
+    """`x`, such as a derivative of `model`, in the dtype of `twins.wide(model)`."""
+    value = as_value(x, DType.float64 if model.twin else model.dtype)
+    return ops.cast(value, DType.float64) if model.twin and value.dtype is model.dtype else value
 
 
 def as_argument(x: Any) -> Value:
@@ -102,15 +159,16 @@ def promote(*operands: Any) -> list[Value]:
         else:
             found = {as_value(x).dtype for x in operands}
             dtype = max(found, key=lambda d: (d.is_float(), d.bits), default=DType.float32)
+        convert = as_number if all(x.twin for x in strong.values()) else as_value
         return [
-            ops.convert(strong[i], dtype) if i in strong else as_value(x, dtype)
+            ops.convert(strong[i], dtype) if i in strong else convert(x, dtype)
             for i, x in enumerate(operands)
         ]
 
 
 def moved(x: Value, device: DeviceRef) -> Value:
     """`transfer_to`, or `x` itself if it is on that device."""
-    return x if x.device == device else ops.transfer_to.emit([x], {"device": device})[0]
+    return x if x.device == device else twins.emit(ops.transfer_to, [x], {"device": device})[0]
 
 
 def for_comparison(*operands: Any) -> list[Value]:
@@ -129,14 +187,14 @@ def for_comparison(*operands: Any) -> list[Value]:
     return broadcast(*promote(*operands))
 
 
-def widened(operands: Sequence[Any]) -> list[Value] | None:
-    """If every operand is a weak scalar, all of them at full precision."""
+def widened(operands: Sequence[Any], least: DType) -> list[Value] | None:
+    """If every operand is a weak scalar, all of them at full precision, and at least `least`."""
     if not all(map(is_weak, operands)) or all(isinstance(x, _SCALARS) for x in operands):
         return None
-    dtype = max(map(_natural_dtype, operands), key=lambda d: (d.is_float(), d.bits))
+    dtype = max(least, *map(_natural_dtype, operands), key=lambda d: (d.is_float(), d.bits))
     wide = [as_value(x, dtype) for x in operands]
     # An i64 scalar is its own wide form, and would be taken for weak again.
-    return [x if x.wide is None else ops.reshape(x, []) for x in wide]
+    return [ops.reshape(x, []) if x.is_weak else x for x in wide]
 
 
 def same_size(a: Size, b: Size) -> bool:

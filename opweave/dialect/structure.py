@@ -1,6 +1,7 @@
 """Finds the constants that an op can make, which then need no memory: splats, ranges, masks."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -8,17 +9,20 @@ from opweave.dialect import ops
 from opweave.dialect.value import Value
 from opweave.dtypes import DType
 
+Recipe: TypeAlias = Callable[[], Value]  # It does not read the array again.
 
-def recognize(array: Any) -> Value | None:
-    """Ops that make exactly `array`, or None."""
-    dtype = DType.from_numpy(array.dtype)
+
+def recognize(array: Any) -> Recipe | None:
+    """What emits the ops that make exactly `array`, or None."""
+    dtype, shape = DType.from_numpy(array.dtype), array.shape
     if not array.size:
-        return ops.full(array.shape, 0, dtype)
+        return lambda: ops.full(shape, 0, dtype)
     bits = array.view(f"u{array.itemsize}")  # Tells -0.0 from 0.0, and makes NaN equal itself.
     # A sample rules out real weights at once.
     sample = set(bits.flat[:: max(1, array.size // 61) | 1].tolist())
     if len(sample) == 1 and (bits == bits.flat[0]).all():
-        return ops.broadcast_to(_element(array, 0), array.shape)
+        only = _element(array, 0)
+        return lambda: ops.broadcast_to(only(), shape)
     if len(sample) <= 2 and array.ndim >= 2 and array.size == np.prod(array.shape[-2:]):
         return _triangle(array, bits.reshape(array.shape[-2:]))
     if array.size == max(array.shape) and array.dtype.kind in "iuf":
@@ -26,11 +30,12 @@ def recognize(array: Any) -> Value | None:
     return None
 
 
-def _element(array: Any, position: int) -> Value:
-    return ops.constant(np.array(array.flat[position], array.dtype))
+def _element(array: Any, position: int) -> Recipe:
+    element = np.array(array.flat[position], array.dtype)
+    return lambda: ops.constant(element)
 
 
-def _triangle(array: Any, bits: Any) -> Value | None:
+def _triangle(array: Any, bits: Any) -> Recipe | None:
     """One value up to a diagonal, and another above it."""
     rows, columns = bits.shape
     lower = bits == bits[-1, 0]
@@ -39,14 +44,20 @@ def _triangle(array: Any, bits: Any) -> Value | None:
         return None
     if not (lower | (bits == bits[0, -1])).all():
         return None
-    row, column = ops.iota(array.shape, -2), ops.iota(array.shape, -1)
-    mask = row + diagonal >= column if diagonal else row >= column
-    if array.dtype == bool:
-        return mask if bits[-1, 0] else ~mask
-    return ops.where(mask, _element(array, (rows - 1) * columns), _element(array, columns - 1))
+    shape, is_mask, starts_true = array.shape, array.dtype == bool, bool(bits[-1, 0])
+    below, above = _element(array, (rows - 1) * columns), _element(array, columns - 1)
+
+    def triangle() -> Value:
+        row, column = ops.iota(shape, -2), ops.iota(shape, -1)
+        mask = row + diagonal >= column if diagonal else row >= column
+        if is_mask:
+            return mask if starts_true else ~mask
+        return ops.where(mask, below(), above())
+
+    return triangle
 
 
-def _range(values: Any, shape: tuple[int, ...]) -> Value | None:
+def _range(values: Any, shape: tuple[int, ...]) -> Recipe | None:
     """Whole numbers an equal step apart."""
     start, second = values[:2].tolist()
     if not all(abs(x) < 2**31 and x == int(x) for x in (start, second)):
@@ -57,5 +68,5 @@ def _range(values: Any, shape: tuple[int, ...]) -> Value | None:
             values.dtype
         ).tobytes() != values.tobytes():
             return None
-    positions = ops.iota(shape, shape.index(len(values)))
-    return ops.convert(positions * step + start, DType.from_numpy(values.dtype))
+    axis, dtype = shape.index(len(values)), DType.from_numpy(values.dtype)
+    return lambda: ops.convert(ops.iota(shape, axis) * step + start, dtype)

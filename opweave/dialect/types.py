@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, Self, TypeAlias
 
+import numpy as np
+
 from opweave import dims, grammar
+from opweave.askers import is_tracing, user_asks
 from opweave.devices import CPU, DeviceRef
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
@@ -28,11 +32,26 @@ class Shape(tuple[Size, ...]):
             raise ArgumentError(f"a shape is a sequence of dims, not {sizes!r}")
         return super().__new__(cls, [s if type(s) is int else dims.as_size(s) for s in sizes])
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
+        if is_tracing.get() and isinstance(other, tuple | list) and user_asks():
+            return self._equals(other)
         return tuple.__eq__(self, tuple(other) if isinstance(other, list) else other)
 
-    def __ne__(self, other: object) -> bool:
+    def __ne__(self, other: object) -> Any:
+        if is_tracing.get() and isinstance(other, tuple | list) and user_asks():
+            return not same if isinstance(same := self._equals(other), bool) else ~same
         return not self == other
+
+    def _equals(self, other: Sequence[Any]) -> Any:
+        """The answer if it holds for every size, or else a traced one. A name is a spelling."""
+        answers = [
+            a == b if isinstance(b, str | None) else dims.equals(a, b)
+            for a, b in zip(self, other, strict=False)
+        ]
+        traced = [x for x in answers if not isinstance(x, bool | np.bool_)]
+        if len(self) != len(other) or any(x is False or x is np.False_ for x in answers):
+            return False
+        return functools.reduce(operator.and_, traced) if traced else True
 
     __hash__ = tuple.__hash__
 

@@ -13,6 +13,7 @@ from opweave.errors import ArgumentError, ShapeError, TraceError
 
 if TYPE_CHECKING:
     from opweave.dialect.graph import Block, Op
+    from opweave.dialect.twins import Twin
 
 
 def _op(name: str) -> Callable[..., Value]:
@@ -38,10 +39,11 @@ class Value:
     """A tensor or buffer inside a graph. It has a type, and no contents until the graph runs."""
 
     __array_ufunc__ = None  # Makes NumPy leave `array * value` to us.
+    is_weak = False  # Whether it is a Python scalar, which takes the dtype of what it meets.
+    twin: Twin | None = None  # The same in f64, if it is made from Python floats alone.
 
     def __init__(self, type: Type, block: Block, op: Op | None = None) -> None:
         self.type, self.block, self.op = type, block, op
-        self.wide: Value | None = None  # A Python scalar at full precision, if this is one.
 
     @property
     def shape(self) -> Shape:
@@ -93,7 +95,8 @@ class Value:
     def __bool__(self) -> NoReturn:
         raise TraceError(
             f"a traced {self.type} has no truth value while the graph is traced",
-            "Branch with ops.cond, loop with ops.while_loop, or choose elements with ops.where.",
+            "Branch with ops.cond, loop with ops.while_loop, or choose elements with ops.where."
+            + " To demand a symbolic size, use ops.rebind." * self.is_weak,
         )
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -154,4 +157,4 @@ class Value:
     mean, sum = _method("mean"), _method("sum")
     permute, transpose = _method("permute"), _method("transpose")
     print, to = _method("print"), _method("transfer_to")
-    stdev, var = _method("stdev"), _method("population_var")
+    stdev, var = _method("stdev_method"), _method("var_method")

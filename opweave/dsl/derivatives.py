@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import optree
 
 from opweave import dims
-from opweave.dialect import graph, ops, promotion
+from opweave.dialect import graph, ops, promotion, twins
 from opweave.dialect.definition import named
 from opweave.dialect.graph import scope
 from opweave.dialect.value import Value
@@ -27,10 +28,28 @@ from opweave.runtime.convention import is_python_scalar
 Function = Callable[..., Any]
 
 
+@dataclass
+class _Traced:
+    """A function that gives a pair, of which the second is auxiliary. Python floats go in and come
+    out as their f64 twins, so that neither they nor their derivatives are rounded.
+    """
+
+    args: list[Value]  # As they were given.
+    tree: optree.PyTreeSpec
+    outputs: list[Value]  # As the function gave them.
+    staged: Staged
+
+    def __post_init__(self) -> None:
+        self.operands = self.staged.pure.operands([*map(twins.wide, self.args)])
+
+    def finish(self, outputs: Sequence[Value]) -> Any:
+        results = self.staged.pure.finish(self.args, outputs)
+        return self.staged.tree.unflatten([*map(twins.like, self.outputs, results)])
+
+
 def _stage(
     fun: Function, primals: Sequence[Any], has_aux: bool, labels: Sequence[int] = ()
-) -> tuple[list[Value], optree.PyTreeSpec, Staged]:
-    """Traces `fun` so that its results are always a pair, of which the second is auxiliary."""
+) -> _Traced:
     args, tree = flatten(tuple(primals))
     for x, (position, *path) in zip(args, tree.paths(), strict=True):
         if not x.dtype.is_float():
@@ -40,14 +59,18 @@ def _stage(
                 "Convert it to a float, or leave it out with argnums.",
             )
 
+    outputs: list[Value] = []
+
     def paired(*leaves: Value) -> Any:
-        result = fun(*tree.unflatten(leaves))
+        result = fun(*tree.unflatten([*map(twins.like, args, leaves)]))
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise ArgumentError(f"with has_aux, {name_of(fun)} must return a pair, (output, aux)")
-        return tuple(result) if has_aux else (result, None)
+        found, structure = flatten(tuple(result) if has_aux else (result, None))
+        outputs.extend(found)
+        return structure.unflatten([*map(twins.wide, found)])
 
     with differentiating():
-        return args, tree, Staged.of(paired, [x.type for x in args])
+        return _Traced(args, tree, outputs, Staged.of(paired, [twins.wide(x).type for x in args]))
 
 
 def _leaves_for(tree: optree.PyTreeSpec, given: Any, what: str) -> list[Any]:
@@ -69,10 +92,9 @@ def _seeds(
     leaves = _leaves_for(tree, given, what)
     seeds: list[Value | None] = []
     for leaf, x in zip(leaves, like, strict=False):
-        seed = (
-            promotion.as_value(leaf, x.dtype) if x.dtype.is_float() and leaf is not None else None
-        )
-        if seed is not None and seed.type != x.tensor_type:
+        seed = promotion.beside_wide(leaf, x) if x.dtype.is_float() and leaf is not None else None
+        wanted = x.tensor_type.cast(DType.float64) if x.twin else x.tensor_type
+        if seed is not None and seed.type != wanted:
             error = DTypeError if seed.shape == x.shape else ShapeError
             raise error(f"the {what} of {x.type} must have that type, but is {seed.type}")
         seeds.append(seed)
@@ -86,17 +108,17 @@ def _vjp(
     labels: Sequence[int] = (),
     is_repeat: bool = False,
 ) -> tuple[Any, Function, Any]:
-    args, tree, staged = _stage(fun, primals, has_aux, labels)
-    outputs, pull = linearize(
-        staged.pure.block, staged.pure.operands(args), range(len(args)), is_repeat
-    )
-    output, aux = staged.tree.unflatten(staged.pure.finish(args, outputs))
+    traced = _stage(fun, primals, has_aux, labels)
+    args, staged = traced.args, traced.staged
+    outputs, pull = linearize(staged.pure.block, traced.operands, range(len(args)), is_repeat)
+    output, aux = traced.finish(outputs)
 
     def pullback(cotangent: Any) -> Any:
         with named("vjp"):
             graph.check_visible(outputs)
-            seeds = _seeds(cotangent, staged.tree.child(0), outputs, "cotangent")
-        return tree.unflatten(pull([*seeds, *[None] * (len(outputs) - len(seeds))]))
+            seeds = _seeds(cotangent, staged.tree.child(0), traced.outputs, "cotangent")
+        found = pull([*seeds, *[None] * (len(outputs) - len(seeds))])
+        return traced.tree.unflatten([*map(twins.like, args, found)])
 
     return output, pullback, aux
 
@@ -150,16 +172,17 @@ def jvp(
         )
     if not scope.blocks:
         return graphs.graph(lambda p, t: jvp(fun, p, t, has_aux))(primals, tangents)
-    args, tree, staged = _stage(fun, primals, has_aux)
+    traced = _stage(fun, primals, has_aux)
     with named("jvp"):
-        seeds = _seeds(tangents, tree, args, "tangent")
-    pure, count = staged.pure, staged.tree.child(0).num_leaves
-    wanted = [i < count for i in range(len(pure.block.outputs))]
+        seeds = _seeds(tangents, traced.tree, traced.args, "tangent")
+    pure, results = traced.staged.pure, traced.staged.tree.child(0)
+    wanted = [i < results.num_leaves for i in range(len(pure.block.outputs))]
     outputs, found = push(
-        pure.block, pure.operands(args), [*seeds, *[None] * len(pure.captured)], wanted
+        pure.block, traced.operands, [*seeds, *[None] * len(pure.captured)], wanted
     )
-    output, aux = staged.tree.unflatten(pure.finish(args, outputs))
-    return (output, staged.tree.child(0).unflatten(found[:count]), aux)[: 2 + has_aux]
+    output, aux = traced.finish(outputs)
+    tangent = results.unflatten([*map(twins.like, traced.outputs[: results.num_leaves], found)])
+    return (output, tangent, aux)[: 2 + has_aux]
 
 
 def _partial(

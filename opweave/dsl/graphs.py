@@ -11,7 +11,7 @@ import optree
 
 from opweave.devices import DeviceRef, parse_device
 from opweave.dialect import graph as ir_graph
-from opweave.dialect import mlir, ops, promotion
+from opweave.dialect import mlir, ops, promotion, twins
 from opweave.dialect.cloning import Cloner, renamed_dims
 from opweave.dialect.graph import Function, scope
 from opweave.dialect.types import Type
@@ -26,7 +26,8 @@ from opweave.runtime.executable import Executable
 from opweave.runtime.keywords import Keywords
 from opweave.runtime.locks import ForgottenOnFork
 from opweave.runtime.profile import Event, Profile
-from opweave.runtime.weights import Snapshots, Weight
+from opweave.runtime.snapshots import Snapshots
+from opweave.runtime.weights import Weight
 
 if TYPE_CHECKING:
     from opweave.dsl.drawing import Drawing
@@ -39,6 +40,12 @@ class CacheInfo(NamedTuple):
     misses: int
     maxsize: int | None
     currsize: int
+
+
+class Traced(NamedTuple):
+    function: Function
+    results: optree.PyTreeSpec
+    weights: dict[str, Weight | None]  # None if one was not supplied.
 
 
 def _never(*args: Any) -> None:
@@ -79,12 +86,14 @@ class GraphFunction:
         """As a method, it is a graph of its own for each instance."""
         if instance is None:
             return self
-        parameters = self._parameters
-        method = types.MethodType(self._function, instance)
-        made = GraphFunction(
-            method, parameters.inputs, self._place, self._named, [*parameters.statics]
-        )
-        return vars(instance).setdefault(self._name, made)
+        slot = f"_graph_{id(self)}"  # Not its name, which a subclass's graph may have too.
+        made = vars(instance).get(slot)
+        if made is None or made._function.__self__ is not instance:  # A copy has the original's.
+            method, parameters = types.MethodType(self._function, instance), self._parameters
+            made = vars(instance)[slot] = GraphFunction(
+                method, parameters.inputs, self._place, self._named, [*parameters.statics]
+            )
+        return made
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if scope.blocks:
@@ -129,8 +138,9 @@ class GraphFunction:
         """Times each kernel, as the median of a few calls. Buffers are left as they are."""
         leaves, form = self._parameters.split(args, kwargs)
         events: list[Event] = []
+        inputs, scalars = self._parameters.types(leaves, form)
         with self._lock.held:
-            timed = self._build(form, *self._parameters.types(leaves, form), events)
+            timed = self._assemble(self._trace(form, inputs, scalars), form, scalars, events)
         runs = []
         for _ in range(1 + PROFILED_CALLS):  # The first one warms the caches.
             timed._run([Buffer(x, x._device_name) if isinstance(x, Buffer) else x for x in leaves])
@@ -158,17 +168,10 @@ class GraphFunction:
 
     def _trace_examples(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Function, Form]:
         leaves, form = self._split_examples(args, kwargs)
-        recorder = tracing.Recorder(self._named, self._snapshots)
         with self._lock.held:
-            return self._trace(recorder, form, *self._parameters.types(leaves, form))[0], form
+            return self._trace(form, *self._parameters.types(leaves, form)).function, form
 
-    def _trace(
-        self,
-        recorder: tracing.Recorder,
-        form: Form,
-        inputs: Sequence[Type],
-        scalars: Sequence[type | None],
-    ) -> tuple[Function, optree.PyTreeSpec]:
+    def _trace(self, form: Form, inputs: Sequence[Type], scalars: Sequence[type | None]) -> Traced:
         def body(*args: Value) -> Any:
             leaves = [
                 promotion.weaken(x) if weak else x for x, weak in zip(args, scalars, strict=True)
@@ -177,7 +180,9 @@ class GraphFunction:
 
         name = self._name if self._name.isidentifier() else "main"
         self._snapshots.begin_trace()
-        return tracing.trace(name, body, inputs, self._device, recorder)
+        recorder = tracing.Recorder(self._named, self._snapshots)
+        function, results = tracing.trace(name, body, inputs, self._device, recorder)
+        return Traced(function, results, recorder.arrays)
 
     def _checked_function(self, *args: Any, **kwargs: Any) -> Any:
         self._parameters.check_call(args, kwargs)
@@ -189,20 +194,19 @@ class GraphFunction:
         with self._lock.held:
             if key in self._executables:
                 return self._executables[key], False
-            self._executables[key] = self._build(*key)
+            self._executables[key] = self._assemble(self._trace(*key), form, key[2])
             return self._executables[key], True
 
-    def _build(
+    def _assemble(
         self,
+        traced: Traced,
         form: Form,
-        inputs: Sequence[Type],
         scalars: tuple[type | None, ...],
         events: list[Event] | None = None,
     ) -> Executable:
         """Compiles a signature. With `events`, the executable logs its launches there."""
-        recorder = tracing.Recorder(self._named, self._snapshots)
-        function, results = self._trace(recorder, form, inputs, scalars)
-        sources = {name: self._supplied(name, weight) for name, weight in recorder.arrays.items()}
+        function, results, weights = traced
+        sources = {name: self._supplied(name, weight) for name, weight in weights.items()}
         keywords = Keywords.of_call(self._parameters.signature, self._parameters._places(form))
         convention = Convention(
             self._name, form.tree, results, self._parameters.labels(form), scalars, keywords
@@ -242,8 +246,9 @@ class GraphFunction:
         def body(*stand_ins: Value) -> list[Value]:
             replaced = iter(stand_ins)
             given = [next(replaced) if type_ else x for x, type_ in zip(values, inner, strict=True)]
-            with scope.recorder.subgraph(prefix, self._named):
-                results, tree = tracing.flatten_results(form.apply(self._checked_function, given))
+            with scope.recorder.subgraph(prefix, self._named, self._snapshots):
+                returned = promotion.as_values(form.apply(self._checked_function, given))
+                results, tree = tracing.flatten_results(twins.split(returned))
             trees.append(tree)
             return results
 
@@ -252,7 +257,7 @@ class GraphFunction:
         cloner = Cloner(renamed_dims(block, set() if sizes else outer) | sizes)
         actual = [x for x, type_ in zip(values, inner, strict=True) if type_]
         region = ir_graph.build([], lambda: cloner.inline(block, actual))
-        return trees[0].unflatten(ops.call_op(region, self._name))
+        return twins.joined(trees[0].unflatten(ops.call_op(region, self._name)))
 
 
 @overload

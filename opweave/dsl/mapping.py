@@ -6,9 +6,10 @@ from typing import Any
 import optree
 
 from opweave import dims
-from opweave.dialect import ops
+from opweave.dialect import ops, twins
 from opweave.dialect.definition import named
 from opweave.dialect.parameters import normalize_axis
+from opweave.dialect.promotion import as_values
 from opweave.dialect.value import Value
 from opweave.dsl.signatures import spread_prefix
 from opweave.dsl.staging import Staged, anywhere, flatten, name_of
@@ -68,13 +69,15 @@ def vmap(
             values, _ = flatten([leaves[i] for i in chosen])
             axes = [normalize_axis(every[i], x.rank) for i, x in zip(chosen, values, strict=True)]
             size = _batch_size(values, axes, axis_size)
+        values, given = optree.tree_flatten(pair := twins.split(values))
+        axes += [axes[i] for i in pair[1]]
 
         def one_lane(*lane: Value) -> Any:
-            replaced = dict(zip(chosen, lane, strict=True))
+            replaced = dict(zip(chosen, twins.joined(given.unflatten(lane)), strict=True))
             lane_args, lane_kwargs = tree.unflatten(
                 [replaced.get(i, x) for i, x in enumerate(leaves)]
             )
-            return fun(*lane_args, **lane_kwargs)
+            return twins.split(as_values(fun(*lane_args, **lane_kwargs)))
 
         staged = Staged.of(
             one_lane,
@@ -88,13 +91,13 @@ def vmap(
         ]
         outputs = batch(pure.block, size, operands, [axis is not None for axis in sources])
         with named("vmap"):
-            targets = _axes_for(
-                out_axes, staged.tree.unflatten(range(staged.tree.num_leaves)), "out_axes"
-            )
+            results, twinned = staged.tree.unflatten(range(staged.tree.num_leaves))
+            targets = _axes_for(out_axes, results, "out_axes")
+            targets += [targets[i] for i in twinned]
             targets += [sources[position] for position in pure.written]
             placed = [
                 _placed(*output, axis, size) for output, axis in zip(outputs, targets, strict=True)
             ]
-        return staged.tree.unflatten(pure.finish(values, placed))
+        return twins.joined(staged.tree.unflatten(pure.finish(values, placed)))
 
     return anywhere(mapped, fun)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+from opweave import askers
 from opweave.devices import CPU
 from opweave.dialect import graph, ops, registration
 from opweave.dialect.cloning import Cloner
@@ -20,6 +22,8 @@ from opweave.runtime.weights import Weight as Captured
 
 
 class _Recorder(tracing.Recorder):
+    follows_max = True
+
     def weight(self, weight: Captured, owner: Any) -> Value:
         """Names a captured array so that no weight which is declared later can clash with it."""
         type_ = TensorType(weight.array.dtype, weight.array.shape, scope.device)
@@ -87,10 +91,9 @@ class Graph:
                     self.output(results)
 
     def __enter__(self) -> Self:
-        context = graph.changed(
-            blocks=self._blocks, device=CPU, recorder=self._recorder, source=None
-        )
-        context.__enter__()
+        context = contextlib.ExitStack()
+        context.enter_context(graph.isolated(CPU, self._recorder, self._blocks))
+        context.enter_context(askers.tracing())
         _open.graphs.append((self, context))
         return self
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import optree
 
-from opweave.dialect import graph, ops, promotion
+from opweave.dialect import graph, ops, promotion, twins
 from opweave.dialect.graph import scope
+from opweave.dialect.promotion import as_values
 from opweave.dialect.value import Value
 from opweave.dsl.staging import anywhere, depth, flatten, name_of
 from opweave.dsl.tracing import trace_block
@@ -27,8 +28,9 @@ def checkpoint(
     """
 
     def marked(*args: Any, **kwargs: Any) -> Any:
-        block, tree = trace_block(lambda: fun(*args, **kwargs), [])
-        return tree.unflatten(ops.checkpoint(block))
+        with graph.changed(static_windows=True):
+            block, tree = trace_block(lambda: twins.split(as_values(fun(*args, **kwargs))), [])
+        return twins.joined(tree.unflatten(ops.checkpoint(block)))
 
     return anywhere(marked, fun)
 
@@ -69,7 +71,8 @@ class CustomVJP:
         bound.apply_defaults()
         fwd, bwd = self._rules
         fun, fwd = (functools.partial(f, **bound.kwargs) for f in (self._fun, fwd))
-        return self._emit(bound.args, fun, fwd, bwd)
+        with graph.changed(static_windows=True):
+            return self._emit(bound.args, fun, fwd, bwd)
 
     def _emit(
         self,
@@ -83,16 +86,23 @@ class CustomVJP:
             tuple(x for i, x in enumerate(args) if i not in self._nondiff)
         )
         # Python numbers stay as they are, and so keep taking the dtype of what they meet.
-        values = {i: promotion.as_value(x) for i, x in enumerate(every) if not is_python_scalar(x)}
+        given = {i: promotion.as_value(x) for i, x in enumerate(every) if not is_python_scalar(x)}
+        values = {i: twins.wide(x) for i, x in given.items()}
         types = [x.tensor.type for x in values.values()]
 
         def on_leaves(function: Callable[..., Any], leaves: Sequence[Value]) -> Any:
-            replaced = dict(zip(values, leaves, strict=True))
+            replaced = dict(zip(values, map(twins.like, given.values(), leaves), strict=True))
             rest = iter(tree.unflatten([replaced.get(i, x) for i, x in enumerate(every)]))
             return function(*(x if i in self._nondiff else next(rest) for i, x in enumerate(args)))
 
-        body, results = trace_block(lambda *leaves: on_leaves(fun, leaves), types)
+        outputs: list[Value] = []  # As the function gives them. Python floats leave it as f64.
         kept: list[Any] = []
+
+        def primal(*leaves: Value) -> Any:
+            outputs.extend(optree.tree_leaves(returned := as_values(on_leaves(fun, leaves))))
+            return optree.tree_map(twins.wide, returned)
+
+        body, results = trace_block(primal, types)
 
         def forward(*leaves: Value) -> list[Value]:
             pair = on_leaves(fwd, leaves)
@@ -105,17 +115,16 @@ class CustomVJP:
                     f"the forward rule of {self._name} gives {found}, not {results}"
                 )
             kept.extend(optree.tree_flatten(pair[1]))
-            return [*flatten(pair[0])[0], *(x for x in kept[0] if isinstance(x, Value))]
+            residuals = [twins.wide(x) for x in kept[0] if isinstance(x, Value)]
+            return [*map(promotion.beside_wide, flatten(pair[0])[0], outputs), *residuals]
 
-        def backward(*given: Value) -> list[Value]:
-            rest = iter(given)
+        def backward(*operands: Value) -> list[Value]:
+            rest = iter(operands)
             residuals = kept[1].unflatten(
-                [next(rest) if isinstance(x, Value) else x for x in kept[0]]
+                [twins.like(x, next(rest)) if isinstance(x, Value) else x for x in kept[0]]
             )
-            cotangents = [next(rest) if x.dtype.is_float() else None for x in body.outputs]
-            return self._cotangents(
-                bwd(*fixed, residuals, results.unflatten(cotangents)), tree, values
-            )
+            seeds = [twins.like(x, next(rest)) if x.dtype.is_float() else None for x in outputs]
+            return self._cotangents(bwd(*fixed, residuals, results.unflatten(seeds)), tree, given)
 
         _nesting.rules += 1
         try:
@@ -124,9 +133,8 @@ class CustomVJP:
             second = graph.build([*first.types[len(body.outputs) :], *floats], backward)
         finally:
             _nesting.rules -= 1
-        return results.unflatten(
-            ops.custom_vjp([*values.values()], body, first, second, self._name)
-        )
+        found = ops.custom_vjp([*values.values()], body, first, second, self._name)
+        return results.unflatten([*map(twins.like, outputs, found)])
 
     def _cotangents(
         self, returned: Any, tree: optree.PyTreeSpec, values: dict[int, Value]
@@ -141,7 +149,7 @@ class CustomVJP:
                 [None] * structure.num_leaves if part is None else structure.flatten_up_to(part)
             )
         return [
-            ops.zeros_like(x) if leaves[i] is None else promotion.as_value(leaves[i], x.dtype)
+            promotion.beside_wide(ops.zeros_like(x) if leaves[i] is None else leaves[i], x)
             for i, x in values.items()
             if x.dtype.is_float()
         ]

@@ -27,7 +27,8 @@ from opweave.runtime.saved import folders
 from opweave.runtime.saved.native import Native
 from opweave.runtime.saved.portable import Move, Portable, Stored, detached
 from opweave.runtime.saved.saving import Contents
-from opweave.runtime.weights import Snapshots, Weight
+from opweave.runtime.snapshots import Snapshots
+from opweave.runtime.weights import Weight
 
 
 @locks.compiling()

@@ -10,9 +10,10 @@ from typing import Any
 import optree
 
 from opweave.dialect import promotion
-from opweave.dialect.graph import scope
+from opweave.dialect.graph import changed, scope
 from opweave.dialect.value import Value
-from opweave.dsl import graphs, tracing
+from opweave.dsl import tracing
+from opweave.dsl.retracing import Retraced
 from opweave.errors import ArgumentError
 from opweave.passes.autodiff.functions import prepare
 from opweave.passes.buffers import Pure
@@ -54,7 +55,8 @@ class Staged:
 
     @staticmethod
     def of(function: Callable[..., Any], types: Sequence[Any]) -> "Staged":
-        block, tree = tracing.trace_block(function, types)
+        with changed(static_windows=True):
+            block, tree = tracing.trace_block(function, types)
         return Staged(prepare(block), tree)
 
 
@@ -63,20 +65,21 @@ def _is_tensor(leaf: Any) -> bool:
 
 
 def anywhere(traced: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    """A transformed function. Inside a graph it is traced in place, and outside it is a graph.
+    """A transformed function. Inside a graph it is traced in place, and outside it is compiled.
 
-    There, as in JAX, an argument that is no array and no float stays a Python value.
+    There, as in JAX, it sees what its closure holds at each call, and an argument that is no array
+    and no float stays a Python value.
     """
     functools.update_wrapper(traced, original, updated=())
     traced.__name__ = name_of(original)
-    compiled = graphs.graph(traced)
+    compiled = Retraced(traced)
 
     def with_statics(tensors: dict[int, Any], tree: Any, statics: tuple[Any, ...]) -> Any:
         leaves = tensors | {position: leaf for position, _, leaf in statics}
         args, kwargs = tree.unflatten([leaves[i] for i in range(len(leaves))])
         return traced(*args, **kwargs)
 
-    specialized = graphs.graph(with_statics, static_argnames=("tree", "statics"))
+    specialized = Retraced(with_statics, ("tree", "statics"))
 
     @functools.wraps(traced)
     def run(*args: Any, **kwargs: Any) -> Any:

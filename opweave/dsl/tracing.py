@@ -6,29 +6,33 @@ from typing import Any
 
 import optree
 
+from opweave import askers
 from opweave.devices import DeviceRef
 from opweave.dialect import graph, promotion, registration
 from opweave.dialect.graph import Block, Function, WeightSource, scope
 from opweave.dialect.types import TensorType, Type
 from opweave.dialect.value import Value
 from opweave.errors import ArgumentError, DTypeError, ShapeError
-from opweave.runtime.array import to_numpy
-from opweave.runtime.weights import Snapshots, Weight
+from opweave.runtime.snapshots import Snapshots
+from opweave.runtime.weights import Weight
 
 
 class Recorder:
     """Makes an argument for each weight, however often and however deep it is used."""
+
+    follows_max = False  # Whether the trace is a MAX `Graph`.
 
     def __init__(self, named: Mapping[str, Any], snapshots: Snapshots | None = None) -> None:
         self.named, self.snapshots = dict(named), snapshots or Snapshots()
         self.prefix = ""  # For the weights of the subgraph that is being traced.
         self.arrays: dict[str, Weight | None] = {}  # None until a weight is supplied.
         self._of_subgraphs: dict[str, Any] = {}
+        self._subgraphs: list[Snapshots] = []  # Of those that are being traced, and have their own.
         self._values: dict[Any, Value] = {}
         self._names = {id(array): name for name, array in named.items()}
 
     @contextmanager
-    def subgraph(self, prefix: str, named: Mapping[str, Any]) -> Iterator[None]:
+    def subgraph(self, prefix: str, named: Mapping[str, Any], own: Snapshots) -> Iterator[None]:
         """A context for a subgraph, whose own weights count unless the caller has others."""
         outer, self.prefix = self.prefix, self.prefix + prefix
         for name, array in named.items():
@@ -39,10 +43,15 @@ class Recorder:
                 )
             if self.prefix + name not in self.named:
                 self.named[self.prefix + name] = self._of_subgraphs[self.prefix + name] = array
+        enclosing = self._subgraphs
+        self._subgraphs = [*enclosing, own] if self.snapshots.heeds(own) else enclosing
         try:
             yield
         finally:
-            self.prefix = outer
+            self.prefix, self._subgraphs = outer, enclosing
+
+    def take(self, captured: Any) -> Weight:
+        return self.snapshots.take(captured, *self._subgraphs)
 
     def is_named(self, owner: Any) -> bool:
         return id(owner) in self._names
@@ -66,10 +75,10 @@ class Recorder:
 
     def external(self, name: str, type_: TensorType) -> Value:
         name = self.prefix + name
-        array = to_numpy(self.named[name]) if name in self.named else None
-        weight = None if array is None or name in self._values else self.snapshots.take(array)
+        weight = self.take(self.named[name]) if name in self.named else None
         value = self._argument(name, name, weight, type_)
-        found = value.type if array is None else TensorType(array.dtype, array.shape, value.device)
+        array = weight.array if weight else value
+        found = TensorType(array.dtype, array.shape, value.device)
         for given in (found, value.type):
             if given != type_:
                 error = DTypeError if given.shape == type_.shape else ShapeError
@@ -107,7 +116,7 @@ def trace(
     recorder: Recorder,
 ) -> tuple[Function, optree.PyTreeSpec]:
     """The function that `body` computes, and the structure of its results."""
-    with graph.isolated(device, recorder):
+    with graph.isolated(device, recorder), askers.tracing():
         block, tree = trace_block(body, types)
     function = Function(name, block, [WeightSource((weight,)) for weight in recorder.arrays])
     registration.check_symbols(function)

@@ -1,6 +1,5 @@
 """The slow path of a call: checks and converts arguments that the native entry point refused."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opweave import dims
-from opweave.dtypes import DType
+from opweave.dtypes import DType, integer_range
 from opweave.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from opweave.runtime.array import Buffer, in_place, row_major
 from opweave.runtime.convention import Convention, is_python_scalar
@@ -86,6 +85,11 @@ class Expected:
                 raise ArgumentError(
                     f"{self.convention.name}: one buffer is passed as both {twin} and {label}"
                 )
+            shared = (other for other, x in buffers[:i] if _overlap(x._data, buffer._data))
+            if twin := next(shared, None):
+                raise ArgumentError(
+                    f"{self.convention.name}: the buffers {twin} and {label} overlap in memory"
+                )
         # An input that is a view of a buffer must not see that buffer's stores.
         return [x.copy() if any(_overlap(x, b._data) for _, b in buffers) else x for x in values]
 
@@ -128,9 +132,10 @@ class Expected:
     def _number(self, label: str, number: float, dtype: DType) -> Any:
         """A Python scalar as a rank-0 array. It may become a wider kind, but never a narrower."""
         is_of_kind = isinstance(number, bool if dtype is DType.bool else int)
-        if dtype.is_float() or is_of_kind:
-            with contextlib.suppress(OverflowError):
-                return np.array(number, dtype.to_numpy())
+        low, high = integer_range(dtype)
+        fits = isinstance(number, float) or low <= number <= high
+        if (dtype.is_float() or is_of_kind) and fits:
+            return np.array(number, dtype.to_numpy())
         raise DTypeError(
             f"{self.convention.name}: the argument {label} is {number}, which does not fit {dtype}"
         )

@@ -19,8 +19,38 @@ from opweave.runtime.gpu.resident import Resident
 ALIGNMENT = 64
 
 
+def _plain(tensor: Any) -> Any:
+    """`tensor` such that its memory alone says what it holds. Raises if that cannot be."""
+    kind = type(tensor)
+    if isinstance(tensor, list | tuple):
+        return [_plain(x) if type(x) not in (bool, int, float) else x for x in tensor]
+    if isinstance(tensor, np.ndarray) and kind is not np.ndarray:
+        if np.ma.is_masked(tensor):
+            raise ArgumentError(
+                "a masked array cannot be used, because its mask would be lost",
+                "Pass array.filled(value), and np.ma.getmaskarray(array) if that is needed too.",
+            )
+        if kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+            raise _has_own_arithmetic(kind, "np.asarray(array)")
+    elif hasattr(tensor, "resolve_neg"):  # One of PyTorch's.
+        import torch
+
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise _has_own_arithmetic(kind, "a plain tensor")
+        return tensor.clone() if tensor._is_zerotensor() else tensor.resolve_neg()
+    return tensor
+
+
+def _has_own_arithmetic(kind: type, instead: str) -> ArgumentError:
+    return ArgumentError(
+        f"a {kind.__name__} has arithmetic of its own, which a graph would not follow",
+        f"To use only its elements, pass {instead}.",
+    )
+
+
 def to_numpy(tensor: Any) -> npt.NDArray[Any]:
     """A NumPy view of an array or a DLPack tensor, or a copy of one that is on a GPU."""
+    tensor = _plain(tensor)
     if isinstance(tensor, np.ndarray | np.generic | _Tensor) or not hasattr(tensor, "__dlpack__"):
         return np.asarray(tensor)
     if dlpack.is_on_cuda(tensor):
@@ -39,7 +69,7 @@ def in_place(tensor: Any) -> npt.NDArray[Any] | Resident:
     """The elements of an array or a DLPack tensor, in whichever memory they are."""
     if isinstance(tensor, _Tensor):
         return tensor._data
-    return dlpack.borrow(tensor) if dlpack.is_on_cuda(tensor) else to_numpy(tensor)
+    return dlpack.borrow(_plain(tensor)) if dlpack.is_on_cuda(tensor) else to_numpy(tensor)
 
 
 def row_major(array: npt.NDArray[Any] | Resident) -> npt.NDArray[Any]:
@@ -209,7 +239,7 @@ class Buffer(_Tensor):
                 "a buffer can share only a writable, row-major NumPy array",
                 "dsl.Buffer(array) makes a copy of any other.",
             )
-        return wrap(Buffer, array.view(DType.from_numpy(array.dtype).to_numpy()))
+        return wrap(Buffer, to_numpy(array).view(DType.from_numpy(array.dtype).to_numpy()))
 
 
 Holder = TypeVar("Holder", bound=_Tensor)

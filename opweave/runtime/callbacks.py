@@ -9,6 +9,7 @@ import numpy as np
 
 from opweave import dims
 from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.runtime.array import to_numpy
 from opweave.runtime.plan import HostFunction, Layout, Plan
 from opweave.runtime.profile import Event
 
@@ -50,7 +51,7 @@ def run_function(function: HostFunction, addresses: Any, sizes: Mapping[str, int
         raise ArgumentError(
             f"{name} returned {len(results)} results, not {len(function.outputs)}", source=source
         )
-    for view, result in zip(views[len(inputs) :], map(np.asarray, results), strict=True):
+    for view, result in zip(views[len(inputs) :], map(to_numpy, results), strict=True):
         if result.shape != view.shape or result.dtype != view.dtype:
             error = DTypeError if result.shape == view.shape else ShapeError
             found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (result, view))

@@ -6,7 +6,7 @@ Forms are found by the contents of their source arrays, and live while an execut
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,19 +22,25 @@ from opweave.runtime.unchanging import is_in_file, is_unchanging, release_pages
 
 Data: TypeAlias = npt.NDArray[Any]
 
-COPIED_BYTES = 2**16
-
 _forms: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 _slabs = Slabs()
 
 
-def _digest(array: Data) -> tuple[Any, ...]:
+def digest_of(array: Data) -> tuple[Any, ...]:
     flipped = array.flags.f_contiguous and not array.flags.c_contiguous
     contents = row_major(array.T if flipped else array).reshape(-1).view(np.uint8)
     digest = xxhash.xxh3_128_digest(contents.data)
     release_pages(array)
     return array.dtype.name, array.shape, flipped, digest
+
+
+def edited(array: Data) -> ArgumentError:
+    return ArgumentError(
+        f"a captured array of shape {array.shape} was edited after the graph used it, "
+        "and its old contents are needed again",
+        "Capture a copy, or make a new graph to use the new values.",
+    )
 
 
 @dataclass(frozen=True)
@@ -43,16 +49,15 @@ class Weight:
 
     array: Data
     digest: tuple[Any, ...]
+    notes: dict[str, Any] = field(default_factory=dict)  # What tracing found out about it then.
 
     def original(self) -> Data:
         if (kept := _forms.get(self.digest)) is not None:
             return kept  # type: ignore[no-any-return]
-        if not is_unchanging(self.array) and _digest(self.array) != self.digest:
-            raise ArgumentError(
-                f"a captured array of shape {self.array.shape} was edited after the graph used it, "
-                "and its old contents are needed again",
-                "Capture a copy, or make a new graph to use the new values.",
-            )
+        # Even a file that must not change is checked, since other graphs share what is made of it.
+        is_sealed = is_unchanging(self.array) and not is_in_file(self.array)
+        if not is_sealed and digest_of(self.array) != self.digest:
+            raise edited(self.array)
         return row_major(self.array)
 
     def plain(self, gpu: Gpu | None = None) -> Data | Resident:
@@ -66,39 +71,6 @@ class Weight:
         if is_in_file(self.array) and self.array.size:  # Only its own graph may depend on a file.
             return row_major(self.array)
         return _stored(self.digest, copy)
-
-
-class Snapshots:
-    """What a graph's captured arrays held when it was first compiled, while those arrays live.
-
-    Small ones are copied. For large ones the digest finds the forms that the store has.
-    """
-
-    def __init__(self) -> None:
-        self._compiled: dict[Any, tuple[weakref.ref[Data], Data | None, tuple[Any, ...]]] = {}
-        self._traced: dict[Any, Any] = {}
-
-    def take(self, array: Data) -> Weight:
-        owner, key = array, (array.ctypes.data, array.shape, array.strides, array.dtype)
-        while isinstance(owner.base, np.ndarray):
-            owner = owner.base
-        entry = self._compiled.get(key)
-        if entry is None or entry[0]() is not owner:
-            copy = np.array(array) if array.nbytes <= COPIED_BYTES else None
-            entry = weakref.ref(owner), copy, _digest(array if copy is None else copy)
-            # One that the function itself refills has no single content to remember.
-            earlier = self._traced.get(key, entry)
-            self._traced[key] = entry if earlier and earlier[2] == entry[2] else None
-        return Weight(array if entry[1] is None else entry[1], entry[2])
-
-    def begin_trace(self) -> None:
-        self._traced = {}
-
-    def keep_traced(self) -> None:
-        alive = {
-            key: entry for key, entry in self._traced.items() if entry and entry[0]() is not None
-        }
-        self._compiled |= alive
 
 
 def _stored(key: Any, make: Callable[[], Data | Resident]) -> Data | Resident:

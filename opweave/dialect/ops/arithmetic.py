@@ -223,13 +223,7 @@ def round(x: Scalar) -> Scalar:
     return apply("math.roundeven", x) if x.dtype.is_float() else x
 
 
-def _widest(x: Any) -> list[Value]:
-    """A Python scalar is cast from its full precision, not from f32."""
-    value = promotion.as_value(x, DType.float64 if isinstance(x, float) else None)
-    return [value if value.wide is None else value.wide]
-
-
-@elementwise(ALL, exact=True, prepare=_widest)
+@elementwise(ALL, exact=True, prepare=lambda x: [promotion.as_value(x)])
 def cast(x: Scalar, dtype: DType) -> Scalar:
     """Each element converted. Floats truncate and saturate to integers, and NaN gives 0."""
     return x.cast(dtype)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opweave.dialect import graph, ops, promotion
+from opweave import dims
+from opweave.dialect import graph, ops, promotion, twins
 from opweave.dialect.definition import named, primitive
 from opweave.dialect.graph import Block
+from opweave.dialect.loop_state import LoopState
 from opweave.dialect.parameters import DimParameter
 from opweave.dialect.types import TensorType, Type
 from opweave.dialect.value import Value
@@ -60,18 +62,12 @@ def _listed(values: Any) -> list[Any]:
     return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
 
 
-def as_types(values: Any, types: Sequence[Type] | None) -> list[Value]:
+def as_types(values: Any, types: Sequence[Type | Value] | None) -> list[Value]:
     """What a region's function returned. Python scalars take the dtypes that are expected."""
     listed = _listed(values)
     if types is None or len(listed) != len(types):
         return [promotion.as_value(x) for x in listed]
-    results = [promotion.as_value(x, t.dtype) for x, t in zip(listed, types, strict=True)]
-    return [
-        promotion.conform(x, t.shape)
-        if x.rank == t.rank and all(map(promotion.same_size, x.shape, t.shape))
-        else x
-        for x, t in zip(results, types, strict=True)
-    ]
+    return [*map(promotion.in_place_of, listed, types)]
 
 
 def _predicate(value: Any) -> Value:
@@ -96,11 +92,37 @@ def cond(
             raise ArgumentError(f"out_types must be a list of TensorType, not {out_types!r}")
     device = graph.scope.device
     types = None if out_types is None else [t._placed(device) for t in _listed(out_types)]
-    then = graph.build([], lambda: as_types(then_fn(), types))
-    otherwise = graph.build([], lambda: as_types(else_fn(), then.types))
+    then = graph.build([], lambda: [*map(_with_whole_windows, as_types(then_fn(), types))])
+    otherwise = graph.build([], lambda: as_types(else_fn(), types or then.outputs))
     with named("cond"):
         check_types("the then branch gives", then.types, then.types if types is None else types)
-    return cond_op(pred, then, otherwise)  # type: ignore[no-any-return]
+    count = len(then.outputs)
+    twinned = [] if types else _share_twins(then, otherwise)
+    results = cond_op(pred, then, otherwise)
+    pair = results[:count], dict(zip(twinned, results[count:], strict=True))
+    return list(twins.joined(pair))
+
+
+def _with_whole_windows(x: Value) -> Value:
+    """A window that may have been cut short has no length outside its branch."""
+    local = {name for op in graph.current_block().ops for name in op.binds}
+    shape = [dims.unclamped(size) if dims.symbols(size) & local else size for size in x.shape]
+    return promotion.conform(x, shape)
+
+
+def _share_twins(then: Block, otherwise: Block) -> list[int]:
+    """Widens the Python floats of `then` beside f64, and adds the twins that both branches have."""
+    pairs, twinned = list(enumerate(zip(then.outputs, otherwise.outputs, strict=False))), []
+    for i, (ours, theirs) in pairs if len(then.outputs) == len(otherwise.outputs) else ():
+        if ours.twin and theirs.twin:
+            twinned.append(i)
+            for branch in (then, otherwise):
+                with graph.inside(branch):
+                    branch.outputs.append(twins.wide(branch.outputs[i]))
+        elif ours.twin and theirs.dtype is DType.float64:
+            with graph.inside(then):
+                then.outputs[i] = twins.wide(ours)
+    return twinned
 
 
 def while_loop(
@@ -108,23 +130,27 @@ def while_loop(
 ) -> list[Value]:
     """Replaces the values by `body(*values)` while `predicate(*values)` is true; returns a list.
 
-    The body must keep each value's type. Buffers among the values are passed through.
+    The body must keep each value's type, except that a Python number takes the dtype that the body
+    gives it. Buffers among the values are passed through.
     """
-    with named("while_loop"):
-        values = [promotion.as_value(x) for x in _listed(initial_values)]
-    carried = [i for i, value in enumerate(values) if not value.is_buffer]
-    types = [values[i].type for i in carried]
+    given = _listed(initial_values)
+    carried = [i for i, x in enumerate(given) if not getattr(x, "is_buffer", False)]
 
     def merged(state: Sequence[Value]) -> list[Value]:
         by_position = dict(zip(carried, state, strict=True))
-        return [by_position.get(i, value) for i, value in enumerate(values)]
+        return [by_position.get(i, value) for i, value in enumerate(given)]
 
-    def step(*state: Value) -> list[Value]:
-        results = _listed(body(*merged(state)))
-        return as_types([x for x in results if not getattr(x, "is_buffer", False)], types)
+    def step(*values: Value) -> tuple[list[Any], list[Value]]:
+        results = _listed(body(*merged(values)))
+        return [x for x in results if not getattr(x, "is_buffer", False)], []
 
-    test = graph.build(types, lambda *state: [_predicate(predicate(*merged(state)))])
-    return merged(while_op([values[i] for i in carried], test, graph.build(types, step)))
+    def test(*values: Value) -> list[Value]:
+        with graph.changed(static_windows=True):
+            return [_predicate(predicate(*merged(state.joined(values))))]
+
+    state = LoopState("while_loop", [given[i] for i in carried], step)
+    tested = graph.build([x.type for x in state.initial], test)
+    return merged(state.joined(while_op(state.initial, tested, state.body)))
 
 
 def repeat(

@@ -9,7 +9,7 @@ import numpy as np
 
 from opweave import dims
 from opweave.devices import CPU, DeviceRef
-from opweave.dialect import graph, ops, promotion, scalar, structure
+from opweave.dialect import graph, ops, promotion, scalar, structure, twins
 from opweave.dialect.definition import composite, primitive, wrapper
 from opweave.dialect.elementwise import Reader
 from opweave.dialect.graph import Op, producer, scope
@@ -18,7 +18,7 @@ from opweave.dialect.scalar import Index, Scalar
 from opweave.dialect.types import Shape, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import DimLike
-from opweave.dtypes import FLOATS, NUMBERS, DType, as_dtype, extremes
+from opweave.dtypes import FLOATS, NUMBERS, DType, as_dtype, integer_range
 from opweave.errors import ArgumentError, DTypeError, TraceError
 from opweave.runtime.array import Buffer, to_numpy
 
@@ -50,16 +50,18 @@ def _(op: Op, at: Index, read: Reader) -> Scalar:
 def _literal(value: Any, dtype: DType | None) -> Any:
     """A Python number or a nested list as an array."""
     try:
-        natural = np.array(value)
+        natural = to_numpy(value)
+    except ArgumentError:
+        raise
     except ValueError:
         raise ArgumentError("the rows of a constant must all have one length") from None
     if natural.dtype.kind not in "biuf" and not (dtype and isinstance(value, int)):
         raise DTypeError(f"cannot make a constant of {value!r:.60}")
     if dtype is None:
         return natural.astype(np.float32) if natural.dtype.kind == "f" else natural
-    if not dtype.is_float():
+    if not dtype.is_float() or (natural.dtype.kind != "f" and dtype is DType.float16):
         natural = np.array(value, object)  # A list that mixes signs and 2**63 is otherwise f64.
-        low, high = extremes(dtype)
+        low, high = integer_range(dtype)
         for number in natural.flat:
             if not low <= number <= high or number != int(number):
                 raise DTypeError(f"{number} does not fit {dtype}")
@@ -84,29 +86,31 @@ def constant(value: Any, dtype: DType | None = None, device: DeviceRef | None = 
     with graph.changed(device=_placed(device)):
         if isinstance(value, np.generic) and dtype:
             value = value.item()
-        if not hasattr(value, "__array__") and not hasattr(value, "__dlpack__"):
-            array = _literal(value, dtype)
+        if hasattr(value, "__array__") or hasattr(value, "__dlpack__"):
+            made = _captured(value)
         else:
-            array = to_numpy(value)
-        made = _from_array(array, value)
+            made = _captured(_literal(value, dtype), is_literal=True)
+            if dtype is None and made.dtype.is_float():
+                exact = _literal(value, DType.float64)
+                made.twin = twins.Twin(lambda: _captured(exact, is_literal=True))
         return ops.convert(made, dtype or made.dtype)
 
 
-def _from_array(array: Any, owner: Any) -> Value:
-    dtype, recorder = DType.from_numpy(array.dtype), scope.recorder
-    if (
-        recorder
-        and isinstance(owner, int | float | list | tuple | np.generic)
-        and array.size <= INLINE_ELEMENTS
-    ):
+def _captured(owner: Any, is_literal: bool = False) -> Value:
+    recorder = scope.recorder
+    if (is_literal or isinstance(owner, np.generic)) and owner.size <= INLINE_ELEMENTS:
         recorder = None
-    weight = recorder and recorder.snapshots.take(array)
-    array = weight.array if weight else array
+    weight = recorder and recorder.take(owner)
+    array = weight.array if weight else to_numpy(owner)
+    dtype = DType.from_numpy(array.dtype)
     if array.ndim and recorder and recorder.is_named(owner):
         return recorder.weight(weight, owner)  # type: ignore[no-any-return]
     if array.size > INLINE_ELEMENTS or (array.ndim and not array.size):
-        if (made := structure.recognize(array)) is not None:
-            return made
+        notes = weight.notes if weight else {}  # The array may have been edited since it was seen.
+        if "structure" not in notes:
+            notes["structure"] = structure.recognize(array)
+        if notes["structure"]:
+            return notes["structure"]()  # type: ignore[no-any-return]
         if recorder:
             return recorder.weight(weight, owner)  # type: ignore[no-any-return]
     return constant_op.emit(
@@ -135,7 +139,9 @@ def full(shape: Sequence[DimLike], value: Any, dtype: DType | None = None) -> Va
     """A tensor with `value`, which may be traced, in every element. Its dtype is `constant`'s."""
     if not isinstance(value, Value | dims.Dim):
         return promotion.conform(constant(value, dtype), Shape(shape))
-    fill = promotion.as_value(value) if dtype is None else ops.cast(value, dtype)
+    fill = promotion.as_value(value)
+    if dtype is not None:
+        fill = (promotion.fitted if promotion.is_weak(value) else ops.cast)(fill, as_dtype(dtype))
     promotion.check_rank(fill, 0, "the value")
     return ops.broadcast_to(fill, shape)
 
@@ -232,7 +238,26 @@ def range(
             ops.check_op(step != 0, "the step of a range cannot be 0")
             count = ops.cast(ops.maximum(-((start - stop) // step), 0), DType.int64)
             ops.bind_dim(count if length is None else size(length), wanted, message)
+        _check_range_fits(bounds, wanted, dtype)
         return ops.convert(_range(start, step, wanted), dtype)
+
+
+def _check_range_fits(bounds: Sequence[Any], length: dims.Size, dtype: DType) -> None:
+    """Raises unless the first and the last number of a range of integers fit `dtype`."""
+    start, _, step = bounds
+    low, high = integer_range(dtype)
+    if dtype is DType.int64 or low < -(2**63):
+        return
+    message, high = f"the range does not fit {dtype}", min(high, 2**63 - 1)
+    if all(isinstance(x, int | np.integer | dims.Dim) for x in (start, step)):
+        for end in map(dims.as_size, (start, start + (length - 1) * step)):
+            ops.require(end - low, message, "dtype", unless_zero=length)
+            ops.require(high - end, message, "dtype", unless_zero=length)
+    elif dtype.is_integral():
+        first, by = (ops.cast(x, DType.int64) for x in (start, step))
+        ends = ops.stack([first, first + by * (length - 1)])
+        fits = ops.reshape(ops.reduce_min((ends >= low) & (ends <= high)), [])
+        ops.check_op(fits | (size(length) == 0), message, "dtype")
 
 
 def _range_length(start: Any, stop: Any, step: Any) -> dims.Size | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opweave.dialect import graph, ops, promotion
+from opweave.dialect import graph, ops, promotion, twins
 from opweave.dialect.definition import wrapper
 from opweave.dialect.value import Value
 from opweave.dims import DimLike
@@ -62,9 +62,7 @@ def arange(
 ) -> Value:
     """`range`, from 0 if only one bound is given. It is f32 if a bound is a float, and else i64."""
     bounds: tuple[Any, Any, Any] = (0, start, step) if end is None else (start, end, step)
-    if dtype is None:
-        floats = any(
-            not isinstance(x, str) and promotion.as_value(x).dtype.is_float() for x in bounds
-        )
-        dtype = DType.float32 if floats else DType.int64
-    return ops.range(*bounds, out_dim, dtype=dtype)
+    given = [promotion.as_value(x) for x in bounds if dtype is None and not isinstance(x, str)]
+    if any(x.dtype.is_float() for x in given):
+        return twins.narrowed(ops.range(*bounds, out_dim, dtype=DType.float64))
+    return ops.range(*bounds, out_dim, dtype=DType.int64 if dtype is None else dtype)

@@ -11,6 +11,8 @@ from opweave import dims
 from opweave.dialect import ops, promotion
 from opweave.dialect.cloning import fresh_dim
 from opweave.dialect.definition import wrapper
+from opweave.dialect.graph import scope
+from opweave.dialect.spans import span
 from opweave.dialect.types import MAX_ELEMENTS
 from opweave.dialect.value import Value
 from opweave.dims import Dim, Size
@@ -119,10 +121,17 @@ def _range(bounds: slice, out_dim: Any, size: Size, clamp: bool) -> tuple[Size |
     wanted = None if out_dim is None else dims.as_size(out_dim)
     message = f"out_dim is {wanted}, which is not the length of the slice"
     if isinstance(start, Value) or isinstance(stop, Value):
-        wanted = fresh_dim("length") if wanted is None else wanted
         first, count = _traced_range(start, stop, step, size, clamp and out_dim is None)
-        ops.bind_dim(count, wanted, message)
-        return first, step, wanted
+        whole = _window_length(start, stop, step)
+        if wanted is None and (scope.static_windows or not clamp):
+            wanted = whole
+        if whole is not None and wanted == whole:
+            # One that is cut short starts past the end, where the slice's own check finds it.
+            return ops.where(count == whole, first, size), step, whole
+        ops.bind_dim(count, found := fresh_dim("length") if wanted is None else wanted, message)
+        # As with `x[:2]`, an op that needs the whole window can then check for it.
+        is_window = wanted is None and isinstance(whole, int)
+        return first, step, dims.minimum(found, whole or 0) if is_window else found
     if all(isinstance(x, int | None) for x in (start, stop, size)):
         if not clamp and any(b is not None and not -size - 1 <= b <= size for b in (start, stop)):
             raise BoundsError(
@@ -132,19 +141,42 @@ def _range(bounds: slice, out_dim: Any, size: Size, clamp: bool) -> tuple[Size |
         begin: Size = positions.start if positions else 0
         length: Size = len(positions)
     else:
+        for bound in (start, stop):
+            if isinstance(bound, Dim):
+                _require_its_sign(bound, size, step)
         begin = (0 if step > 0 else size - 1) if start is None else _from_end(start, size)
         end = (size if step > 0 else -1) if stop is None else _from_end(stop, size)
         if clamp and all(isinstance(bound, int | None) for bound in (start, stop)):
             low, high = (0, size) if step > 0 else (-1, size - 1)
             begin = dims.maximum(begin, low) if step > 0 else dims.minimum(begin, high)
             end = dims.minimum(end, high) if step > 0 else dims.maximum(end, low)
-        span = dims.maximum(end - begin if step > 0 else begin - end, 0)
-        length = dims.ceil_divide(span, abs(step))
+        distance = dims.maximum(end - begin if step > 0 else begin - end, 0)
+        length = dims.ceil_divide(distance, abs(step))
     if wanted is not None and wanted != length:
         if dims.symbol_name(wanted):
             ops.bind_dim(ops.size(length), wanted, message)
         ops.require_equal(length, wanted, message)
     return begin, step, length if wanted is None else wanted
+
+
+def _require_its_sign(bound: Dim, size: Size, step: int) -> None:
+    """Whether a bound counts from the end is decided while tracing. A call must not differ."""
+    if dims.is_nonnegative(-bound):
+        message = f"the bound {bound} of a slice is 0, so it cannot count from the end"
+        ops.require(-1 - bound, message, "bounds", unless_zero=size)
+    else:  # It does no harm to be negative and before the start, as `n - 1` is if n is 0.
+        message = f"the bound {bound} of a slice is negative, but was taken to count from the start"
+        ops.require(-bound - size - (step < 0), message, "bounds", dims.maximum(-bound, 0))
+
+
+def _window_length(start: Any, stop: Any, step: int) -> Size | None:
+    """The length of a slice whose traced bounds are a known distance apart, if it is not cut."""
+    if not (isinstance(start, Value) and isinstance(stop, Value)):
+        return None
+    distance = span(start, stop) if step > 0 else span(stop, start)
+    if distance is None or not dims.is_nonnegative(distance):
+        return None
+    return dims.ceil_divide(distance, abs(step))
 
 
 def _traced_range(start: Any, stop: Any, step: int, size: Size, clamp: bool) -> tuple[Value, Value]:
@@ -168,7 +200,7 @@ def slice_tensor(x: Any, indices: Sequence[Any]) -> Value:
     """A part of `x`, chosen by integers, rank-0 tensors, slices, `None` and `...`.
 
     Bounds past the end are errors. A slice may come as `(slice, out_dim)`, which names or states
-    its length; that is how a slice with traced bounds gets a known size.
+    its length. A window such as `slice(i, i + 2)` needs none.
     """
     x = promotion.as_value(x).tensor
     return box_of(x, indices if isinstance(indices, Sequence) else [indices], clamp=False).read(x)

@@ -14,6 +14,7 @@ from opweave.dialect.scalar import Index, Scalar
 from opweave.dialect.types import Shape, TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Size
+from opweave.dtypes import integer_range
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = ["chunk", "concat", "offsets_of", "pad", "split", "stack"]
@@ -113,7 +114,9 @@ def pad(
     """`input` surrounded by `value`. `paddings` is `[before, after]` per axis, first axis first."""
     if len(paddings) != 2 * input.rank:
         raise ShapeError(f"{input.type} needs {2 * input.rank} paddings, not {len(paddings)}")
-    if not input.dtype.is_float() and not float(value).is_integer():
+    low, high = integer_range(input.dtype)
+    is_whole = isinstance(value, int) or not input.dtype.is_float()
+    if is_whole and not (low <= value <= high and float(value).is_integer()):
         raise DTypeError(f"{value} does not fit {input.dtype}")
     for padding in paddings:
         ops.require(padding, f"a padding cannot be negative, as in {paddings}")

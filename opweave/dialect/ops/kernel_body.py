@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from opweave import dims
+from opweave import askers, dims
 from opweave.dialect import graph, ops, promotion
 from opweave.dialect.cloning import Cloner
 from opweave.dialect.definition import wrapper
@@ -212,7 +212,8 @@ def evaluate(
         raise ShapeError(f"the kernel {name} needs results of one shape, not {list(types)}")
     outer, _tracing.domain = _tracing.domain, _Domain()
     try:
-        block = graph.build([], lambda: _results(name, body, tensors, types))
+        with askers.tracing():
+            block = graph.build([], lambda: _results(name, body, tensors, types))
     finally:
         _tracing.domain = outer
     return _Reloader().inline(block)

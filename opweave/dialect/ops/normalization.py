@@ -180,7 +180,8 @@ def batch_norm(
     if running_mean is None:
         others = [i for i in range(x.rank) if i != normalize_axis(axis, x.rank)]
         running_mean, running_var = (
-            ops.flatten(moment(ops.widen(x), others)) for moment in (ops.mean, ops.population_var)
+            ops.flatten(ops.mean(ops.widen(x), others)),
+            ops.flatten(ops.var(ops.widen(x), others, correction=0)),
         )
     affine = _affine_or_default(x, axis, weight, bias)
     return batch_norm_op(x, running_mean, running_var, *affine, epsilon, axis)

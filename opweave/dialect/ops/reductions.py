@@ -5,8 +5,8 @@ from typing import Any
 
 from opweave import dims
 from opweave.dialect import ops, promotion
-from opweave.dialect.definition import composite, primitive, wrapper
-from opweave.dialect.graph import Op
+from opweave.dialect.definition import composite, named, primitive, wrapper
+from opweave.dialect.graph import Op, scope
 from opweave.dialect.parameters import Axes, Axis, Number
 from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
@@ -14,8 +14,8 @@ from opweave.dtypes import FLOATS, NUMBERS, DType
 from opweave.errors import ArgumentError
 
 __all__ = [
-    "all", "any", "argmax", "argmin", "cumsum", "max", "mean", "min", "population_var",
-    "reduce_max", "reduce_min", "std", "stdev", "sum", "var",
+    "all", "any", "argmax", "argmin", "cumsum", "max", "mean", "min", "reduce_max", "reduce_min",
+    "std", "stdev_method", "sum", "var", "var_method",
 ]  # fmt: skip
 
 
@@ -65,19 +65,26 @@ for _extreme in (reduce_max, reduce_min):
 
 
 def _either(pairwise: Any, reduce: Any, x: Any, y: Any, axis: Any) -> Any:
-    if y is not None and axis is not None:
-        raise ArgumentError("takes a second operand or an axis, not both")
-    return reduce(x, -1 if axis is None else axis) if y is None else pairwise(x, y)
+    if y is not None:
+        if axis is not None and axis is not ...:
+            raise ArgumentError("takes a second operand or an axis, not both")
+        return pairwise(x, y)
+    if axis is None and promotion.as_value(x).rank > 1:
+        raise ArgumentError(
+            "axis=None is ambiguous: it is the last axis in MAX, and all axes in other reductions",
+            "Write axis=-1 for the last. For all, list the axes or use the method of this name.",
+        )
+    return reduce(x, -1 if axis is ... else axis)
 
 
 @wrapper
-def max(x: Any, y: Any = None, /, axis: Any = None) -> Value:
+def max(x: Any, y: Any = None, /, axis: Any = ...) -> Value:
     """The larger of `x` and `y`, or without `y` the largest along `axis` (default: the last)."""
     return _either(ops.maximum, reduce_max, x, y, axis)  # type: ignore[no-any-return]
 
 
 @wrapper
-def min(x: Any, y: Any = None, /, axis: Any = None) -> Value:
+def min(x: Any, y: Any = None, /, axis: Any = ...) -> Value:
     """The smaller of `x` and `y`, or without `y` the smallest along `axis` (default: the last)."""
     return _either(ops.minimum, reduce_min, x, y, axis)  # type: ignore[no-any-return]
 
@@ -96,13 +103,9 @@ def mean(x: Value, axis: Axes = -1) -> Value:
     return ops.convert(ops.where((floor < 0) & (rest % count != 0), floor + 1, floor), x.dtype)
 
 
-@composite()
-def var(x: Value, axis: Axes = -1, correction: Number = 1) -> Value:
-    """The squared deviations along some axes, summed and divided by their count less `correction`.
-
-    The default gives the sample variance, as in PyTorch. The method `x.var()` is MAX's, and gives
-    the population variance.
-    """
+@composite(name="var")
+def var_op(x: Value, axis: Axes = -1, correction: Number = 1) -> Value:
+    """The squared deviations, summed and divided by their count less `correction`."""
     promotion.check_dtype(x, FLOATS)
     centered = ops.widen(x) - mean(ops.widen(x), axis)
     count = ops.cast(ops.size(dims.product(x.shape[i] for i in axis)), centered.dtype)
@@ -110,22 +113,49 @@ def var(x: Value, axis: Axes = -1, correction: Number = 1) -> Value:
     return ops.convert(sum(centered * centered, axis) / freedom, x.dtype)
 
 
-def population_var(x: Value, axis: Any = -1) -> Value:
-    """The population variance along some axes."""
-    return var(x, axis, correction=0)
-
-
-def stdev(x: Value, axis: Any = -1) -> Value:
-    """The population standard deviation along some axes."""
-    return std(x, axis, correction=0)
-
-
-@composite()
-def std(x: Value, axis: Axes = -1, correction: Number = 1) -> Value:
-    """The square root of `var`. Its derivative is 0 where all the elements are equal."""
-    variance = var(ops.widen(x), axis, correction)
+@composite(name="std")
+def std_op(x: Value, axis: Axes = -1, correction: Number = 1) -> Value:
+    """The square root of `var`."""
+    variance = var_op(ops.widen(x), axis, correction)
     root = ops.sqrt(ops.where(variance == 0, 1, variance))
     return ops.convert(ops.where(variance == 0, 0, root), x.dtype)
+
+
+def _correction(given: float | None, is_method: bool) -> float:
+    """The ops are PyTorch's and the methods MAX's. Only one default holds in each kind of graph."""
+    if given is not None:
+        return given
+    if is_method != bool(scope.recorder and scope.recorder.follows_max):
+        raise ArgumentError(
+            "the divisor is ambiguous: it is n in MAX's methods, and n - 1 in PyTorch's functions",
+            "Pass correction=0 for n, or correction=1 for n - 1.",
+        )
+    return 0 if is_method else 1
+
+
+@wrapper
+def var(x: Any, axis: Any = -1, correction: float | None = None) -> Value:
+    """The squared deviations along some axes, summed and divided by their count less `correction`.
+
+    It is 1 by default, as in PyTorch. In a MAX `Graph` it must be given.
+    """
+    return var_op(x, axis, _correction(correction, is_method=False))
+
+
+@wrapper
+def std(x: Any, axis: Any = -1, correction: float | None = None) -> Value:
+    """The square root of `var`. Its derivative is 0 where all the elements are equal."""
+    return std_op(x, axis, _correction(correction, is_method=False))
+
+
+@named("var")
+def var_method(x: Value, axis: Any = -1, *, correction: float | None = None) -> Value:
+    return var_op(x, axis, _correction(correction, is_method=True))
+
+
+@named("stdev")
+def stdev_method(x: Value, axis: Any = -1, *, correction: float | None = None) -> Value:
+    return std_op(x, axis, _correction(correction, is_method=True))
 
 
 @composite()

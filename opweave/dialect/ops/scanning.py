@@ -5,12 +5,15 @@ from typing import Any
 
 import optree
 
-from opweave.dialect import graph, ops, promotion
+from opweave.dialect import graph, ops, promotion, twins
 from opweave.dialect.cloning import Cloner
 from opweave.dialect.definition import named
-from opweave.dialect.ops.control import as_types, check_types
+from opweave.dialect.loop_state import LoopState
+from opweave.dialect.ops.control import check_types
+from opweave.dialect.types import TensorType
 from opweave.dialect.value import Value
 from opweave.dims import Size, as_size
+from opweave.dtypes import DType
 from opweave.errors import ArgumentError, ShapeError
 
 __all__ = ["scan"]
@@ -37,34 +40,32 @@ def scan(
     Returns the last carry and the stacked `y`s. All may be nested containers, as in JAX.
     """
     given, carry_tree = optree.tree_flatten(init)
-    inputs, input_tree = optree.tree_flatten(optree.tree_map(promotion.as_value, xs))
-    trips, count, output_trees = _length(inputs, length), len(given), []
+    inputs, input_tree = optree.tree_flatten(promotion.as_values(xs))
+    trips, output_trees = _length(inputs, length), []
 
-    def traced(*args: Value) -> list[Value]:
-        result = f(carry_tree.unflatten(args[:count]), input_tree.unflatten(args[count:]))
+    def traced(at: Value, *carries: Value) -> tuple[list[Any], list[Value]]:
+        rows = input_tree.unflatten([ops.row_of(x, at) for x in inputs])
+        result = f(carry_tree.unflatten(carries), rows)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError("scan: the function must return a pair, (carry, y)")
-        (after, tree), (ys, y_tree) = map(optree.tree_flatten, result)
+        after, tree = optree.tree_flatten(result[0])
         if tree.paths() != carry_tree.paths():
             raise ArgumentError(f"scan: the carry changes from {carry_tree} to {tree}")
+        ys, y_tree = optree.tree_flatten(twins.split(promotion.as_values(result[1])))
         output_trees.append(y_tree)
-        return [*as_types(after, [x.type for x in args[:count]]), *map(promotion.as_value, ys)]
+        return after, ys
 
-    rows = [x.type.with_shape(x.shape[1:]) for x in inputs]
-    carries = [promotion.as_value(x) for x in given]
-    body = graph.build([*(x.type for x in carries), *rows], traced)
-    if [x.dtype for x in carries] != [x.dtype for x in body.outputs[:count]]:
-        # A Python number takes the dtype that the function gives it.
-        carries = as_types(given, body.types[:count])
-        body = graph.build([*(x.type for x in carries), *rows], traced)
-    check_types("scan: the carry becomes", body.types[:count], [x.type for x in carries])
+    state = LoopState("scan", given, traced, [TensorType(DType.int64, [], graph.scope.device)])
+    body, count = state.body, len(state.initial)
+    check_types("scan: the carry becomes", body.types[:count], [x.type for x in state.initial])
 
-    def step(i: Value, *state: Value) -> list[Value]:
+    def step(i: Value, *values: Value) -> list[Value]:
         at = ops.size(trips - 1) - i if reverse else i
-        results = Cloner().inline(body, [*state[:count], *(ops.row_of(x, at) for x in inputs)])
-        rows = zip(state[count:], results[count:], strict=True)
+        results = Cloner().inline(body, [at, *values[:count]])
+        rows = zip(values[count:], results[count:], strict=True)
         return [*results[:count], *(ops.with_row(stacked, at, y) for stacked, y in rows)]
 
     stacks = [ops.empty(y.tensor_type.with_shape([trips, *y.shape])) for y in body.outputs[count:]]
-    final = ops.repeat(trips, [*carries, *stacks], step)
-    return carry_tree.unflatten(final[:count]), output_trees[-1].unflatten(final[count:])
+    final = ops.repeat(trips, [*state.initial, *stacks], step)
+    stacked = twins.joined(output_trees[-1].unflatten(final[count:]))
+    return carry_tree.unflatten(state.joined(final[:count])), stacked

@@ -78,8 +78,7 @@ class GpuEntry:
             if not (is_usable and _fits(data, layout, sizes)):
                 return None
             found.append(data)
-        buffers = [id(data) for data, mutable in zip(found, plan.buffers, strict=True) if mutable]
-        return found if len(set(buffers)) == len(buffers) else None
+        return None if _shares_a_buffer(found, plan.buffers) else found
 
     def call(self, *leaves: Any) -> Any:
         gpu, plan, sizes = self._route.gpu, self._route.plan, dict[str, int]()
@@ -121,6 +120,22 @@ class GpuEntry:
         if memory.on_gpu:
             return wrap(Array, Resident(self._route.gpu, owner, address, dtype, shape))
         return wrap(Array, owner[: walker.size(bytes_of(layout))].view(dtype).reshape(shape))
+
+
+def _shares_a_buffer(arguments: Sequence[Data], buffers: Sequence[bool]) -> bool:
+    """Whether a buffer's memory overlaps another argument's."""
+    spans = sorted(
+        (type(data) is Resident, _address(data), data.nbytes, is_buffer)
+        for data, is_buffer in zip(arguments if any(buffers) else (), buffers, strict=False)
+        if data.nbytes
+    )
+    end_of_any = end_of_buffers = (False, 0)
+    for on_gpu, start, length, is_buffer in spans:
+        if (on_gpu, start) < (end_of_any if is_buffer else end_of_buffers):
+            return True
+        end_of_any = max(end_of_any, (on_gpu, start + length))
+        end_of_buffers = end_of_any if is_buffer else end_of_buffers
+    return False
 
 
 def _fits(data: Data, layout: Layout, sizes: dict[str, int]) -> bool:

@@ -19,7 +19,7 @@ def wide(dtype: DType) -> DType:
 
 def as_dtype(x: Any, dtype: DType) -> Value:
     """A tensor, a dim or a number, converted as C would."""
-    if isinstance(x, Value) and x.dtype is dtype and x.wide is None:
+    if isinstance(x, Value) and x.dtype is dtype and not x.is_weak:
         return x
     if isinstance(x, Value | Dim):
         return ops.cast(x, dtype)
