@@ -1,13 +1,15 @@
-"""Four real models under torch.compile: opweave beside Inductor. See docs/pytorch.md.
+"""Four real models under torch.compile: opweave, live and frozen, beside eager mode and Inductor.
 
 Each model and backend gets a process of its own, with empty caches. opweave runs with fallback
 off, and its outputs must be within TOLERANCE of eager PyTorch's. Gradients are small, so their
-error is taken relative to the largest of each tensor.
+error is taken relative to the largest of each tensor. See docs/pytorch.md.
 """
 
 import argparse
+import itertools
 import json
 import os
+import resource
 import signal
 import statistics
 import subprocess
@@ -30,11 +32,16 @@ TEXT = (
     "look, and the rest can be left alone. Good tools make that search short, because they say "
     "which line each cost came from."
 )
-BACKENDS = {
+OURS = {
     "opweave": {"backend": "opweave", "options": {"fallback": False}},
+    "opweave-frozen": {"backend": "opweave", "options": {"fallback": False, "freeze": True}},
+}
+PEERS = {
     "inductor": {"backend": "inductor"},
     "inductor-frozen": {"backend": "inductor", "options": {"freezing": True}},
 }
+BACKENDS = OURS | PEERS | {"eager": {"disable": True}}
+MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10  # In the unit of `ru_maxrss`.
 
 
 def load(kind, name, **options):
@@ -137,14 +144,14 @@ def serve(workload, backend, device):
     torch.set_grad_enabled(workload not in INFERENCE)
     model, run = WORKLOADS[workload]()
     expected = run()
-    eager = min(timed(run)[0] for _ in range(2))
-    if backend == "opweave":
+    if backend in OURS:
         BACKENDS[backend]["options"]["device"] = device
     first, outputs = timed(lambda: compiled_in_place(model, BACKENDS[backend]) or run())
     error = largest_error(outputs, expected, relative=workload not in INFERENCE)
     del outputs, expected
     run()
-    print(json.dumps({"eager": eager, "first": first, "error": error}), file=channel, flush=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MEGABYTE
+    print(json.dumps({"first": first, "error": error, "peak": peak}), file=channel, flush=True)
     for _ in sys.stdin:
         times = [timed(run)[0]]
         while sum(times) < 0.5:
@@ -203,37 +210,46 @@ def measure(workload, backends, config):
     return results
 
 
+def compare(found, ours, peer):
+    ratios = {"speed": {name: r[peer]["time"] / r[ours]["time"] for name, r in found.items()}}
+    if peer in PEERS:
+        ratios["compile time"] = {
+            n: r[ours]["compile"] / r[peer]["compile"] for n, r in found.items()
+        }
+    for label, each in ratios.items() if found else ():
+        listed = ", ".join(f"{name} {ratio:.2f}" for name, ratio in each.items())
+        mean = statistics.geometric_mean(each.values())
+        print(f"\n{ours}'s {label} over {peer}'s: {listed}; geometric mean {mean:.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=list(BACKENDS)[1:], default=["inductor"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["inductor"])
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--device", default="cpu", help="opweave's device")
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     config = parser.parse_args()
     if config.serve:
         return serve(*config.serve)
-    print("| Model | Backend | Largest error | Call (ms) | Eager (ms) | Cold compile (s) |")
+    print("| Model | Backend | Largest error | Call (ms) | Peak memory (MB) | Cold compile (s) |")
     print("|---|---|---|---|---|---|")
     found = {}
     for workload in config.models:
-        peers = config.peers if workload in INFERENCE else []
-        found[workload] = measure(workload, ["opweave", *peers], config)
+        backends = [*OURS, *config.peers] if workload in INFERENCE else ["opweave"]
+        found[workload] = measure(workload, [*backends, "eager"], config)
         for backend, result in found[workload].items():
-            figures = f"{result['error']:.1e} | {result['time'] * 1e3:.1f}"
-            figures += f" | {result['eager'] * 1e3:.1f} | {result['compile']:.1f}"
-            print(f"| {workload} | {backend} | {figures} |", flush=True)
-    for peer in config.peers:
-        pairs = {name: (r["opweave"], r[peer]) for name, r in found.items() if peer in r}
-        for label, ratios in (
-            ("speed", {name: b["time"] / a["time"] for name, (a, b) in pairs.items()}),
-            ("compile time", {name: a["compile"] / b["compile"] for name, (a, b) in pairs.items()}),
-        ):
-            if ratios:
-                listed = ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items())
-                mean = statistics.geometric_mean(ratios.values())
-                print(f"\nopweave's {label} over {peer}'s: {listed}; geometric mean {mean:.2f}")
-    if wrong := [name for name, r in found.items() if not r["opweave"]["error"] <= TOLERANCE]:
+            figures = f"{result['error']:.1e} | {result['time'] * 1e3:.1f} | {result['peak']:.0f}"
+            compiling = "" if backend == "eager" else f"{result['compile']:.1f}"
+            print(f"| {workload} | {backend} | {figures} | {compiling} |", flush=True)
+    for ours, peer in itertools.product(OURS, [*config.peers, "eager"]):
+        compare({name: r for name, r in found.items() if name in INFERENCE}, ours, peer)
+    if wrong := [
+        f"{name} with {ours}"
+        for name, results in found.items()
+        for ours in OURS
+        if ours in results and not results[ours]["error"] <= TOLERANCE
+    ]:
         sys.exit(f"further than {TOLERANCE} from eager: {', '.join(wrong)}")
 
 

@@ -30,3 +30,14 @@ def test_an_updated_input_comes_back(device):
     args = torch.tensor([0, 4, 2]), torch.randn(3, 8)
     found = on(device, step, dynamic=True)(cache, *args)
     assert_close((found, cache), (step(expected, *args), expected))
+
+
+@torch.no_grad()
+def test_parameters_are_live_unless_they_are_frozen(device):
+    torch.manual_seed(0)
+    table, rows = nn.Embedding(100, 64), torch.tensor([0, 99])
+    live, first = on(device, table), table(rows)
+    frozen = torch.compile(table, backend="opweave", options={"device": device, "freeze": True})
+    for _ in range(2):
+        assert_close((live(rows), frozen(rows)), (table(rows), first))
+        table.weight.data[0] = 7

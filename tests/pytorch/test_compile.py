@@ -1,4 +1,4 @@
-"""What `torch.compile` promises: promotion, strides, mutation, dynamic shapes and weights."""
+"""What `torch.compile` promises: promotion, strides, mutation, dynamic shapes and training."""
 
 import logging
 
@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from opweave import dsl
 from opweave.frontends.pytorch import UnsupportedError, reporting
-from opweave.frontends.pytorch.narrowing import stored_form
 
 
 @pytest.fixture(autouse=True)
@@ -137,58 +136,6 @@ def test_cond_runs_the_branch_that_the_data_picks():
     assert_close((compiled(x), compiled(-x)), (x.sin(), -x * 3))
 
 
-@torch.no_grad()
-def test_a_weight_is_prepared_again_when_it_changes():
-    layer, x = nn.Linear(32, 32), torch.randn(4, 32)
-    compiled = strict(layer)
-    changes = [
-        lambda: layer.weight.mul_(2),
-        lambda: layer.bias.data.add_(1),
-        lambda: setattr(layer.weight, "data", torch.randn(32, 32)),
-        *[lambda: layer.weight.neg_()] * 3,
-    ]
-    with reporting() as report:
-        assert_close((compiled(x), compiled(x)), (layer(x), layer(x)))
-        assert len(report.graphs) == 1
-        for change in changes:
-            change()
-            assert_close(compiled(x), layer(x))
-    assert len(report.graphs) == 5  # At its third change the weight became an argument.
-
-
-@torch.no_grad()
-def test_equal_modules_share_a_graph_but_keep_their_own_weights():
-    compiled, x = strict(lambda layer, x: layer(x)), torch.randn(4, 32)
-    layers = [nn.Linear(32, 32) for _ in range(4)]
-    with reporting() as report:
-        for layer in layers * 3:
-            assert_close(compiled(layer, x), layer(x))
-        assert len(report.graphs) == 4
-        for _ in range(8):
-            layer = nn.Linear(32, 32)
-            assert_close(compiled(layer, x), layer(x))
-    assert len(report.graphs) < 4 + 8  # After a few that ran once, weights become arguments.
-
-
-@torch.no_grad()
-def test_a_weight_is_kept_as_bf16_only_while_that_is_exact():
-    table = nn.Embedding(300, 256).bfloat16().float()
-    ids, stored = torch.tensor([299, 7]), []
-
-    def tied(ids):
-        return table(ids), table(ids).sin() @ table.weight.t()
-
-    compiled = strict(tied)
-    for _ in range(2):
-        rows, logits = compiled(ids)
-        assert torch.equal(rows, table(ids))
-        assert_close(logits, tied(ids)[1], rtol=1e-5, atol=1e-4)
-        node = torch.fx.Graph().placeholder("weight")
-        stored.append(stored_form(node, table.weight).dtype.name)
-        table.weight[299, 255] += 2**-12
-    assert stored == ["bfloat16", "float32"]
-
-
 def small_network():
     return nn.Sequential(
         nn.Conv2d(3, 8, 3, padding=1),
@@ -301,7 +248,9 @@ def test_without_fallback_an_unsupported_op_is_an_error():
     [
         ({"fall_back": False}, "unknown option"),
         ({"fallback": "no"}, "True or False"),
+        ({"freeze": 1}, "True or False"),
         ({"device": "tpu"}, "tpu"),
+        ({"device": 0}, "a name such as"),
     ],
 )
 def test_bad_options_are_refused(options, message):

@@ -1,21 +1,31 @@
 """`torch.compile(model, backend="opweave")`: from Dynamo's graph, through AOTAutograd."""
 
 import operator
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import SkipFrame
 from torch._functorch.partitioners import default_partition
-from torch.fx import GraphModule
+from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
+from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy
 
 from opweave.dsl import DeviceRef
 from opweave.errors import ArgumentError
+from opweave.frontends.pytorch import memory, reports
 from opweave.frontends.pytorch.decompositions import decompositions
-from opweave.frontends.pytorch.flow import is_random
+from opweave.frontends.pytorch.entry import Entry
+from opweave.frontends.pytorch.flow import is_random, source_of
+from opweave.frontends.pytorch.footprint import Footprint
+from opweave.frontends.pytorch.frozen import Frozen
+from opweave.frontends.pytorch.layouts import Layouts
 from opweave.frontends.pytorch.program import Options, Program
 
 aten = torch.ops.aten
@@ -26,28 +36,61 @@ def _cuda_device(inputs: Sequence[Any]) -> Any:
 
 
 def _options(given: Mapping[str, Any], inputs: Sequence[Any]) -> Options:
-    if unknown := sorted(set(given) - {"device", "fallback"}, key=str):
+    if unknown := sorted(set(given) - {"device", "fallback", "freeze"}, key=str):
         raise ArgumentError(
-            f"unknown option {unknown[0]!r}", "The options are device and fallback."
+            f"unknown option {unknown[0]!r}", "The options are device, fallback and freeze."
         )
-    fallback = given.get("fallback", True)
-    if not isinstance(fallback, bool):
-        raise ArgumentError(f"the option fallback is True or False, not {fallback!r}")
-    device = str(given.get("device", _cuda_device(inputs) or "cpu"))
-    return Options(device if DeviceRef.from_device(device).is_gpu() else "cpu", fallback)
+    flags = {"fallback": given.get("fallback", True), "freeze": given.get("freeze", False)}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise ArgumentError(f"the option {name} is True or False, not {flag!r}")
+    device = given.get("device", _cuda_device(inputs) or "cpu")
+    if not isinstance(device, str | torch.device | DeviceRef):
+        raise ArgumentError(f'the option device is a name such as "cpu", not {device!r}')
+    return Options(str(device) if DeviceRef.from_device(str(device)).is_gpu() else "cpu", **flags)
 
 
-def _module_state(module: GraphModule, inputs: Sequence[Any]) -> list[Any]:
-    """The inputs that are a module's parameters or buffers."""
-    sources = (
-        getattr(n, "_dynamo_source", None) for n in module.graph.find_nodes(op="placeholder")
-    )
+def _source(node: Node) -> str:
+    """How Dynamo reaches an argument, such as `L['self']._buffers['mean']`."""
+    source = getattr(node, "_dynamo_source", None)
+    return str(source.name if source else node.name)
+
+
+def _name(node: Node) -> str:
+    """An argument as the user's code spells it."""
+    name = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", _source(node))
+    return re.sub(r"^[LG]\['(\w+)'\]", r"\1", name)
+
+
+def _is_module_state(node: Node, value: Any) -> bool:
+    is_buffer = isinstance(value, torch.Tensor) and "._buffers[" in _source(node)
+    return is_buffer or isinstance(value, torch.nn.Parameter)
+
+
+def _apart(nodes: Sequence[Node], inputs: Sequence[Any]) -> list[Any]:
+    """`inputs`, with a fake tensor of its own for each that shares its storage with another.
+
+    AOTAutograd would otherwise take their places in that storage for constants, without a guard.
+    """
+    counts = Counter(storage for x in inputs for storage in memory.storages(x))
     return [
-        x
-        for x, source in zip(inputs, sources, strict=True)
-        if isinstance(x, torch.nn.Parameter)
-        or (isinstance(x, torch.Tensor) and source and "._buffers[" in source.name)
+        _stand_in(node.meta["example_value"])
+        if type(node.meta.get("example_value")) is FakeTensor
+        and any(counts[storage] > 1 for storage in memory.storages(x))
+        else x
+        for node, x in zip(nodes, inputs, strict=True)
     ]
+
+
+def _stand_in(example: Any) -> Any:
+    layout = example.shape, example.stride(), example.storage_offset()
+    with TracingContext.get().fake_mode, torch.inference_mode(False):
+        count = example.untyped_storage().nbytes() // example.element_size()
+        storage = torch.empty(count, dtype=example.dtype, device=example.device)
+        made = storage.as_strided(*layout).detach().requires_grad_(example.requires_grad)
+    torch._C._set_neg(made, example.is_neg())
+    torch._C._set_conj(made, example.is_conj())
+    return made
 
 
 def _split_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +106,45 @@ def _split_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
     return default_partition(joint, *args, **kwargs)
 
 
+def _compile(
+    module: GraphModule, inputs: Sequence[Any], options: Options, footprint: Footprint
+) -> Callable[..., Any]:
+    def inference(graph: GraphModule, examples: Any) -> Program:
+        footprint.read(graph, has_backward=False)
+        return Program(graph, "inference", options)
+
+    def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        footprint.read(joint, has_backward=True)
+        return _split_joint(joint, *args, **kwargs)
+
+    compile_graphs = aot_autograd(
+        inference_compiler=inference,
+        fw_compiler=lambda graph, examples: Program(graph, "forward", options),
+        bw_compiler=lambda graph, examples: Program(graph, "backward", options),
+        partition_fn=split,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )
+    # PyTorch's fused attention for CUDA has no lowering, so there it is traced as plain ops.
+    with sdpa_kernel(SDPBackend.MATH) if _cuda_device(inputs) else nullcontext():
+        return compile_graphs(module, inputs)  # type: ignore[no-any-return]
+
+
+def _asks_for_strides() -> bool:
+    """Dynamo answers from its fake tensors, and leaves no sign of the question in its graph."""
+    questions = {"stride", "is_contiguous", "dim_order"}
+    return any(questions & set(code.co_names) for code in TracingContext.get().traced_code)
+
+
+def _leave_to_python(node: Node, options: Options) -> NoReturn:
+    reason = f"it asks for strides, and PyTorch traces {node.name} with others than it gives"
+    fallback = reports.Fallback("the whole function", reason, source_of(node))
+    if not options.fallback:
+        raise fallback.error(reports.FALLBACK_HINT)
+    reports.publish(reports.Partition("inference", (fallback,)))
+    raise SkipFrame(reason)
+
+
 def backend(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -75,22 +157,16 @@ def backend(
     Options:
         device: Where compiled regions run: `"cpu"`, `"vulkan"` or `"cuda"`, with an optional `:id`.
         fallback: Whether an op without a lowering runs in PyTorch. Otherwise it is an error.
+        freeze: Whether parameters and buffers are a snapshot from the first call, which is faster.
     """
-    chosen, state = _options(options or {}, inputs), _module_state(module, inputs)
-
-    def compiler(kind: str, constants: Sequence[Any]) -> Callable[..., Program]:
-        identities = {*map(id, constants)}
-        return lambda graph, examples: Program(graph, kind, identities, chosen)
-
-    untrained = [x for x in state if not x.requires_grad]
-    compile_graphs = aot_autograd(
-        inference_compiler=compiler("inference", state),
-        fw_compiler=compiler("forward", untrained),
-        bw_compiler=compiler("backward", []),
-        partition_fn=_split_joint,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )
-    # PyTorch's fused attention for CUDA has no lowering, so there it is traced as plain ops.
-    with sdpa_kernel(SDPBackend.MATH) if _cuda_device(inputs) else nullcontext():
-        return compile_graphs(module, inputs)  # type: ignore[no-any-return]
+    chosen, nodes = _options(options or {}, inputs), module.graph.find_nodes(op="placeholder")
+    if any(isinstance(x, list) for x in inputs):  # Compiled autograd's graph of a backward pass.
+        return _compile(module, inputs, chosen, Footprint([], []))
+    footprint = Footprint([*map(_name, nodes)], inputs)
+    layouts = Layouts(module)
+    compiled = _compile(module, _apart(nodes, inputs), chosen, footprint)
+    if layouts.corrected and _asks_for_strides():
+        _leave_to_python(layouts.corrected[0], chosen)
+    state = [at for at, node in enumerate(nodes) if _is_module_state(node, inputs[at])]
+    frozen = Frozen(state, footprint) if chosen.freeze else None
+    return Entry(module, compiled, footprint, frozen, chosen.fallback)

@@ -1,29 +1,37 @@
 """Runs one ATen graph: its compiled regions, and PyTorch for what lies between them."""
 
-import operator
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 
 from opweave.frontends.pytorch import reports
-from opweave.frontends.pytorch.flow import Flow, example_of, is_store
-from opweave.frontends.pytorch.frozen import MOST_CHANGES, Frozen, can_freeze
+from opweave.frontends.pytorch.flow import Flow, base_of, example_of
+from opweave.frontends.pytorch.frozen import frozen_positions
 from opweave.frontends.pytorch.partition import partition, refusals
 from opweave.frontends.pytorch.regions import Region
 from opweave.frontends.pytorch.sizes import evaluate
+from opweave.frontends.pytorch.tensors import DTYPES
 from opweave.frontends.pytorch.translation import RefusedError, fallback_of
+
+aten = torch.ops.aten
+
+MOST_SHORT_LIVED = 2  # Weights that are made anew for each call are cheaper to pass than to pack.
+_ONLY_A_VIEW = "it is a view of an argument's storage"  # PyTorch makes it, and computes nothing.
 
 
 @dataclass(frozen=True)
 class Options:
     device: str
     fallback: bool
+    freeze: bool
 
 
 class _Schedule:
@@ -32,9 +40,8 @@ class _Schedule:
     def __init__(self, flow: Flow, weights: dict[Node, Any], options: Options) -> None:
         self.flow = flow
         for node in () if options.fallback else flow.work:
-            if node in flow.refused:
-                hint = 'With options={"fallback": True} it runs in PyTorch.'
-                raise fallback_of(node, flow.refused[node]).error(hint)
+            if self._falls_back(node):
+                raise fallback_of(node, flow.refused[node]).error(reports.FALLBACK_HINT)
         parts = partition(flow)
         self.steps: list[tuple[Region | Node, list[Node]]] = []  # With the values that then die.
         last = [flow.output, *flow.assertions]
@@ -48,6 +55,9 @@ class _Schedule:
             self.steps.insert(0, (step, dying))
             needed |= self._needs(nodes)
 
+    def _falls_back(self, node: Node) -> bool:
+        return self.flow.refused.get(node, _ONLY_A_VIEW) != _ONLY_A_VIEW
+
     def _needs(self, nodes: Sequence[Node]) -> set[Node]:
         binders = (self.flow.binders[symbol] for symbol in self.flow.symbols(nodes))
         return {*self.flow.sources(nodes), *binders}
@@ -56,7 +66,7 @@ class _Schedule:
         return tuple(
             step.summary if isinstance(step, Region) else fallback_of(step, self.flow.refused[step])
             for step, _ in self.steps
-            if isinstance(step, Region) or step.target is not operator.getitem
+            if isinstance(step, Region) or self._falls_back(step)
         )
 
     def run(self, args: list[Any]) -> Any:
@@ -93,79 +103,92 @@ class _Schedule:
         return map_arg(flow.output.args[0], value)
 
 
+@dataclass
 class _Instance:
-    """A graph with one module's weights. Dynamo gives equal modules the same graph."""
+    """A graph with the weights of one snapshot."""
 
-    def __init__(self, weights: Frozen, owners: Sequence[Any], forget: Callable[..., None]) -> None:
-        self.weights, self.calls = weights, 0
-        self.schedule: _Schedule | None = None
-        self._owners = [weakref.ref(owner, forget) for owner in owners]
+    schedule: _Schedule
+    owners: list[weakref.ref[Any]]
+    calls: int = 0
 
 
 class Program:
-    """A graph from AOTAutograd. It is compiled at its first call, which brings the weights."""
+    """A graph from AOTAutograd. It is compiled at its first call, which brings any weights."""
 
-    def __init__(
-        self, module: GraphModule, kind: str, constants: Collection[int], options: Options
-    ) -> None:
-        """`constants` has the `id` of each tensor that may be taken for a weight."""
-        self._module, self._kind, self._constants, self._options = module, kind, constants, options
+    def __init__(self, module: GraphModule, kind: str, options: Options) -> None:
+        self._module, self._kind, self._options = module, kind, options
         # AOTAutograd then passes one list. Its wrappers copy only the instance's own attributes.
         self._boxed_call = True
-        self._refused = refusals(module)
-        self._weights: list[int] | None = None  # Positions among the arguments, as is the next.
-        self._parameters: list[int] = []
+        self._captured = _lift_captured(module)
+        self._refused = refusals(module) | _views_of_storage(module)
+        # By the identities of their weights. Dynamo gives equal modules the same graph.
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._short_lived = 0
         self._lock = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Any:
-        with self._lock:
-            instance = self._instance(args)
-            if changed := instance.weights.changed(args):
-                instance.weights.accept(changed, args)
-                instance.schedule = None
-            if instance.schedule is None:
-                instance.schedule = self._compile({i: args[i] for i in instance.weights.positions})
-                reports.publish(reports.Partition(self._kind, instance.schedule.summary()))
-            instance.calls += 1
-            schedule = instance.schedule
-        return schedule.run(args)
+        args += self._captured
+        # AOTAutograd runs a first call in a mode of its own, which rejects any subclass of tensor.
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+            with self._lock:
+                instance = self._instance(args)
+                instance.calls += 1
+            return instance.schedule.run(args)
 
     def _instance(self, args: Sequence[Any]) -> _Instance:
-        if self._weights is None:
-            self._weights = self._weight_positions(args)
-            self._parameters = [i for i in self._weights if isinstance(args[i], torch.nn.Parameter)]
-        owners = [args[position] for position in self._parameters]
-        if (key := tuple(map(id, owners))) not in self._instances:
-            positions = [position for position in self._weights if can_freeze(args[position])]
-            if self._short_lived > MOST_CHANGES:  # The parameters are made anew for each call.
-                key, owners, positions = (), [], []
-            made = _Instance(Frozen(positions, args), owners, lambda _: self._forget(key))
-            return self._instances.setdefault(key, made)
+        positions = frozen_positions(args) if self._options.freeze else []
+        key = tuple(id(args[at]) for at in positions)
+        if key not in self._instances and self._short_lived > MOST_SHORT_LIVED:
+            positions, key = [], ()  # A snapshot can be passed like any other arguments.
+        if key not in self._instances:
+            schedule = self._compile({at: args[at] for at in positions})
+            reports.publish(reports.Partition(self._kind, schedule.summary()))
+            owners = [weakref.ref(args[at], lambda _: self._forget(key)) for at in positions]
+            self._instances[key] = _Instance(schedule, owners)
         return self._instances[key]
 
     def _forget(self, key: tuple[int, ...]) -> None:
-        """Frees the packed weights of a module that is gone."""
+        """Frees the packed weights of a snapshot that is gone."""
         if instance := self._instances.pop(key, None):
             self._short_lived += instance.calls == 1
 
-    def _weight_positions(self, args: Sequence[Any]) -> list[int]:
-        nodes = self._module.graph.find_nodes(op="placeholder")
-        return [
-            position
-            for position, (node, tensor) in enumerate(zip(nodes, args, strict=True))
-            if id(tensor) in self._constants
-            and isinstance(tensor, torch.Tensor)
-            and all(type(size) is int for size in example_of(node).shape)
-            and not any(is_store(user) and user.args[0] is node for user in node.users)
-        ]
-
-    def _compile(self, by_position: dict[int, Any]) -> _Schedule:
+    def _compile(self, frozen: dict[int, Any]) -> _Schedule:
         while True:
             flow = Flow(self._module, self._refused)
-            weights = {flow.placeholders[at]: tensor for at, tensor in by_position.items()}
+            pairs = ((flow.placeholders[at], tensor) for at, tensor in frozen.items())
+            weights = {node: tensor for node, tensor in pairs if _can_be_weight(node, tensor)}
             try:
                 return _Schedule(flow, weights, self._options)
             except RefusedError as error:
                 self._refused = self._refused | dict(error.reasons)
+
+
+def _can_be_weight(node: Node, tensor: Any) -> bool:
+    is_dense = tensor.layout is torch.strided and tensor.dtype in DTYPES
+    return is_dense and all(type(size) is int for size in example_of(node).shape)
+
+
+def _lift_captured(module: GraphModule) -> list[Any]:
+    """Makes a last argument of each real tensor that tracing came upon, which may yet change."""
+    graph, captured = module.graph, []
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(tensor := example_of(node), torch.Tensor) and not _is_literal(node, tensor):
+            with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+                argument = graph.placeholder(f"captured{node.name}")
+            argument.meta["val"] = tensor
+            node.replace_all_uses_with(argument)
+            graph.erase_node(node)
+            captured.append(tensor)
+    return captured
+
+
+def _is_literal(node: Node, tensor: Any) -> bool:
+    """Whether `torch.tensor` made it. `torch.from_numpy` looks alike, but borrows its storage."""
+    is_fresh = all(user.target is aten.lift_fresh_copy.default for user in node.users)
+    return is_fresh and bool(tensor.untyped_storage().resizable())
+
+
+def _views_of_storage(module: GraphModule) -> dict[Node, str]:
+    """Only the real argument has the storage and the offset that `as_strided` means."""
+    nodes = module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
+    return {node: _ONLY_A_VIEW for node in nodes if base_of(node).op == "placeholder"}

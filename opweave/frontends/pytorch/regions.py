@@ -82,7 +82,7 @@ class Region:
         sources = [node for node in flow.sources(nodes) if node not in inside]
         self._stores = {node.args[0]: node for node in nodes if is_store(node)}
         read = [node for node in sources if isinstance(example_of(node), torch.Tensor)]
-        self.weights = {node: stored_form(node, weights[node]) for node in read if node in weights}
+        self._weights = {n: stored_form(n, weights[n]) for n in read if n in weights}
         self._inputs = [_Port(node) for node in read if node not in weights]
         self._numbers = [node for node in sources if node not in read]
         results = [node for node in results if not is_store(node)]
@@ -108,11 +108,11 @@ class Region:
         # Code does not depend on a named weight's elements. A buffer may be a mask or a range.
         parameters = {
             node.name: array
-            for node, array in self.weights.items()
+            for node, array in self._weights.items()
             if isinstance(weights[node], torch.nn.Parameter)
         }
-        self.graph = dsl.graph(self.region, inputs=types, device=device, weights=parameters)
-        self._executable = self.graph.compile(*types)
+        graph = dsl.graph(self.region, inputs=types, device=device, weights=parameters)
+        self._executable = graph.compile(*types)
 
     def _shape_env(self, symbol: Any) -> Any:
         example = example_of(self._flow.binders[symbol])
@@ -125,7 +125,7 @@ class Region:
         translator = Translator(self._flow, sizes, rest[-1] if self._is_random else None)
         for port, value in zip(self._inputs, args, strict=False):
             translator.give(port.node, value, port.order)
-        for node, array in self.weights.items():
+        for node, array in self._weights.items():
             translator.give_weight(node, array)
         for node in self._numbers:
             translator.values[node] = sizes.number(example_of(node))
@@ -150,7 +150,7 @@ class Region:
                 args.append(self._argument(tensor))
                 continue
             values[self._stores[port.node]] = values[port.node]
-            if self._device == "cpu" and tensor.is_cpu and tensor.is_contiguous():
+            if self._device == "cpu" and tensors.is_shareable(tensor):
                 args.append(dsl.Buffer.sharing(tensors.to_array(tensor)))
             else:
                 args.append(dsl.Buffer(self._argument(tensor), self._device))
@@ -168,7 +168,7 @@ class Region:
 
     def _argument(self, tensor: Any) -> Any:
         if tensor.is_cuda and self._device.startswith("cuda") and not tensor.is_complex():
-            return tensor.detach()
+            return tensor.detach().resolve_neg()
         return tensors.to_array(tensor.contiguous())
 
     def _collect(self, results: Any, values: dict[Node, Any], known: Any) -> None:

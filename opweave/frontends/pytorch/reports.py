@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from opweave.errors import OpweaveError, Source
 
+FALLBACK_HINT = 'With options={"fallback": True} it runs in PyTorch.'
+
 _log = logging.getLogger("opweave.pytorch")
 _logged: set[str] = set()
 _open: list["Report"] = []  # Not per thread: autograd runs backward graphs on threads of its own.
@@ -18,7 +20,7 @@ class UnsupportedError(OpweaveError, NotImplementedError):
 
 @dataclass(frozen=True)
 class Fallback:
-    """An op that runs in PyTorch."""
+    """An op, or a whole graph, that runs in PyTorch."""
 
     op: str
     reason: str

@@ -34,12 +34,18 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(order.index(axis) for axis in range(len(order)))
 
 
+def is_shareable(tensor: Any) -> bool:
+    """Whether `to_array` gives the tensor's own memory, in row-major order."""
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return bool(tensor.is_cpu and tensor.is_contiguous() and not is_lazy)
+
+
 def to_array(tensor: Any) -> Any:
     """A tensor's elements as a graph takes them."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's.
-        return tensor.view(torch.int16).numpy(force=True).view(DType.bfloat16.to_numpy())
+        return to_array(tensor.resolve_neg().view(torch.int16)).view(DType.bfloat16.to_numpy())
     return tensor.numpy(force=True)
 
 

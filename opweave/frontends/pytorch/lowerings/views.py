@@ -194,6 +194,8 @@ def storage_places(shape: Sequence[Size], strides: Sequence[Any], offset: Any) -
 def _as_strided(call: Call, x: Value, size: Any, stride: Any, storage_offset: Any = None) -> Value:
     """It addresses the storage, which is that of the tensor under any views."""
     base = base_of(call.node.args[0])
+    if example_of(base).dtype != call.argument(0).dtype or call.argument(0).is_neg():
+        raise UnsupportedError("it has no lowering for a view that reads the storage another way")
     storage = ops.permute(call.tracer.value(base), storage_order(example_of(base)))
     if storage_offset is None:
         storage_offset = call.tracer.number(call.argument(0).storage_offset())
