@@ -67,28 +67,47 @@ class _Axis:
         old, new = (ops.cast(ops.size(count), dtype) for count in self._ratio())
         return pixels, old / new
 
-    def nearest(self, exact: bool) -> Value:
+    def _is(self, copies: int) -> Value:
+        return ops.size(self.length) == ops.size(copies * self.size)
+
+    def _nearest_pixels(self, exact: bool, dtype: DType) -> Value:
+        """In PyTorch's precision, whose rounding decides between two that are equally near."""
+        pixels, step = self._grid(dtype)
+        source = ops.convert((pixels + 0.5 if exact else pixels) * step, DType.float32)
+        return _clamped(source, self.size)
+
+    def nearest(self, exact: bool, is_plain: Value) -> Value:
+        """`is_plain` says which of its two kernels PyTorch runs."""
         for copies in (1, 2, 4, 8):  # Nothing rounds, so it is a view.
             if self.length == copies * self.size and self.factor in (None, copies):
                 return ops.repeat_interleave(self.x, copies, self.axis)
-        # In PyTorch's precision, whose rounding decides between two pixels that are equally near.
-        pixels, step = self._grid(DType.float64 if self.x.dtype is DType.float64 else DType.float32)
-        source = (pixels + 0.5 if exact else pixels) * step
-        return ops.gather(self.x, _clamped(source, self.size), self.axis)
+        sources = self._nearest_pixels(exact, DType.float32)
+        if self.x.dtype is DType.float64:
+            sources = ops.where(is_plain, sources, self._nearest_pixels(exact, DType.float64))
+        for copies in (1, 2) if self.factor and not exact else ():
+            repeated = ops.iota([self.length], 0) // copies
+            sources = ops.where(is_plain & self._is(copies), repeated, sources)
+        return ops.gather(self.x, sources, self.axis)
+
+    def _blending_grid(self, cubic: bool) -> tuple[Value, Value]:
+        """Only plain bicubic blending applies a factor to an axis that keeps its size."""
+        pixels, step = self._grid(DType.float64)
+        may_keep = self.factor and not cubic and not isinstance(self.length - self.size, int)
+        return pixels, ops.where(self._is(1), 1, step) if may_keep else step
 
     def _weighted(self, positions: Value, weights: Value) -> Value:
         picked = ops.gather(self.x, _clamped(positions, self.size), self.axis)
         return picked * ops.along_axis(ops.convert(weights, picked.dtype), self.axis, self.x.rank)
 
     def blended(self, cubic: bool) -> Value:
-        pixels, step = self._grid(DType.float64)
+        pixels, step = self._blending_grid(cubic)
         source = pixels * step if self.align_corners else (pixels + 0.5) * step - 0.5
         taps = _taps(source if cubic else ops.maximum(source, 0), cubic)
         return functools.reduce(operator.add, itertools.starmap(self._weighted, taps))
 
     def filtered(self, cubic: bool) -> Value:
         """With the kernel stretched to the new pixels' size, and its weights summing to 1."""
-        pixels, step = self._grid(DType.float64)
+        pixels, step = self._blending_grid(cubic=False)
         stretch, radius = ops.maximum(step, 1), 2 if cubic else 1
         by_factor = self.factor and not self.align_corners
         most = math.ceil(1 / (self.factor or 1)) if by_factor else dims.ceil_divide(*self._ratio())
@@ -104,6 +123,15 @@ class _Axis:
         terms = self._weighted(positions, weights / ops.sum(weights))
         terms = ops.where(ops.along_axis(used, self.axis, self.x.rank), terms, 0)
         return ops.squeeze(ops.sum(terms, self.axis + 1), self.axis + 1)
+
+
+def _has_plain_kernel(x: Value, size: Sequence[Size]) -> Value:
+    """PyTorch's nearest pixels have a kernel of their own for many channels or a small image.
+
+    It computes in f32, and ignores a factor that leaves an axis as long or twice as long.
+    """
+    is_deep = ops.size(x.shape[-1] if len(size) in (2, 3) else 0) > 3
+    return is_deep | (ops.size(dims.total(size)) <= 128) if len(size) == 2 else is_deep
 
 
 @composite(name="interpolate")
@@ -130,8 +158,10 @@ def _interpolate(
         factor = scale_factor[axis - 1] if scale_factor else None
         along = _Axis(x, axis, length, factor, align_corners)
         if not blends:
-            x = along.nearest(exact=mode == "nearest-exact")
-        elif length != x.shape[axis] or (mode == "bicubic" and factor not in (None, 1)):
+            x = along.nearest(mode == "nearest-exact", _has_plain_kernel(input, size))
+        elif length != x.shape[axis] or (
+            mode == "bicubic" and not antialias and factor not in (None, 1)
+        ):
             x = (along.filtered if antialias else along.blended)(mode == "bicubic")
     return ops.convert(x, input.dtype)
 
@@ -172,7 +202,12 @@ def _scaled_size(size: Size, factor: float) -> Size:
     if isinstance(size, int):
         return math.floor(size * factor)
     ratio = Fraction(factor).limit_denominator(2**20)
-    return dims.quotient(size * ratio.numerator, ratio.denominator)
+    scaled = dims.quotient(size * ratio.numerator, ratio.denominator)
+    if ratio != factor:  # In floats, 100 * 1.15 is just below 115.
+        in_floats = ops.cast(ops.cast(ops.size(size), DType.float64) * factor, DType.int64)
+        message = f"{size} * {factor} rounds down to less than {scaled}: give interpolate a size"
+        ops.check_op(in_floats == ops.size(scaled), message)
+    return scaled
 
 
 def _brought_inside(coordinate: Value, size: Size, border: Border, align_corners: bool) -> Value:

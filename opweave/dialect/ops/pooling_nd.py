@@ -31,13 +31,15 @@ def _places(x: Value) -> Value:
 
 
 def _winner(patches: Value, places: Value, largest: Value, axis: Sequence[int]) -> Value:
-    wins = (patches == largest) | (patches != patches)
-    return ops.reduce_min(ops.where(wins, places, NOWHERE), axis)  # type: ignore[no-any-return]
+    """The place of the first maximum, or else of the last NaN, as in PyTorch."""
+    ranks = ops.where(patches != patches, ~places, ops.where(patches == largest, places, NOWHERE))
+    best = ops.reduce_min(ranks, axis)
+    return ops.where(best < 0, ~best, best)
 
 
 @composite()
 def first_max(patches: Value, places: Value, axis: Axes) -> Value:
-    """`reduce_max`, whose derivative goes wholly to the tied element with the lowest place."""
+    """`reduce_max`, whose derivative goes wholly to the first tied element, or the last NaN."""
     return ops.reduce_max(patches, axis)  # type: ignore[no-any-return]
 
 
@@ -104,8 +106,8 @@ def max_pool_with_indices(
 ) -> tuple[Value, Value]:
     """`max_pool`, and the i64 row-major position of each maximum within its image.
 
-    The first of several equal elements wins. A dilated window that holds only padding has the
-    position `2 ** 62`.
+    The first of several equal elements wins, but the last of several NaNs. A dilated window that
+    holds only padding has the position `2 ** 62`.
     """
     return _largest(input, _Windows(kernel_size, stride, dilation, padding, ceil_mode))
 

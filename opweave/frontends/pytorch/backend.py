@@ -20,6 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from opweave.dsl import DeviceRef
 from opweave.errors import ArgumentError
 from opweave.frontends.pytorch import memory, reports
+from opweave.frontends.pytorch.assertions import keep_assertions
 from opweave.frontends.pytorch.decompositions import decompositions
 from opweave.frontends.pytorch.entry import Entry
 from opweave.frontends.pytorch.flow import is_random, source_of
@@ -27,6 +28,7 @@ from opweave.frontends.pytorch.footprint import Footprint
 from opweave.frontends.pytorch.frozen import Frozen
 from opweave.frontends.pytorch.layouts import Layouts
 from opweave.frontends.pytorch.program import Options, Program
+from opweave.frontends.pytorch.upsampling import whole_upsampling
 
 aten = torch.ops.aten
 
@@ -126,7 +128,8 @@ def _compile(
         keep_inference_input_mutations=True,
     )
     # PyTorch's fused attention for CUDA has no lowering, so there it is traced as plain ops.
-    with sdpa_kernel(SDPBackend.MATH) if _cuda_device(inputs) else nullcontext():
+    attention = sdpa_kernel(SDPBackend.MATH) if _cuda_device(inputs) else nullcontext()
+    with attention, whole_upsampling():
         return compile_graphs(module, inputs)  # type: ignore[no-any-return]
 
 
@@ -163,6 +166,7 @@ def backend(
     if any(isinstance(x, list) for x in inputs):  # Compiled autograd's graph of a backward pass.
         return _compile(module, inputs, chosen, Footprint([], []))
     footprint = Footprint([*map(_name, nodes)], inputs)
+    keep_assertions(module)
     layouts = Layouts(module)
     compiled = _compile(module, _apart(nodes, inputs), chosen, footprint)
     if layouts.corrected and _asks_for_strides():

@@ -8,7 +8,6 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._pytree import tree_leaves
 
-from opweave.frontends.pytorch.flow import ASSERTIONS
 from opweave.frontends.pytorch.lowerings import LOWERINGS, is_expanded
 
 
@@ -31,9 +30,7 @@ def _is_dispatched(op: Any) -> bool:
 def _is_wanted(op: Any) -> bool:
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
-    is_kept = (
-        op in LOWERINGS or op in ASSERTIONS or op.name().startswith(("aten::sym_", "aten::_assert"))
-    )
+    is_kept = op in LOWERINGS or op.name().startswith(("aten::sym_", "aten::_assert"))
     return not (is_kept or op._schema.is_mutable or not _is_dispatched(op) or is_expanded(op))
 
 

@@ -1,9 +1,13 @@
 """Converts a `torch.export` program to a graph."""
 
+import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from inspect import Parameter
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
@@ -14,13 +18,16 @@ from opweave import dsl
 from opweave.dsl import DeviceRef, TensorType, Value, ops
 from opweave.errors import ArgumentError
 from opweave.frontends.pytorch import tensors
+from opweave.frontends.pytorch.assertions import keep_assertions
 from opweave.frontends.pytorch.decompositions import decompositions
 from opweave.frontends.pytorch.flow import Flow, example_of, is_random
-from opweave.frontends.pytorch.lowerings import is_expanded
+from opweave.frontends.pytorch.input_sizes import InputSizes, shape_env_of
+from opweave.frontends.pytorch.lowerings import is_expanded, respelled
 from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.partition import refusals
-from opweave.frontends.pytorch.sizes import SYMBOLIC, Sizes
-from opweave.frontends.pytorch.translation import RefusedError, Translator, fallback_of, shape_of
+from opweave.frontends.pytorch.sizes import SYMBOLIC
+from opweave.frontends.pytorch.translation import RefusedError, Translator, fallback_of
+from opweave.frontends.pytorch.upsampling import vector_overloads, whole_upsampling
 
 _NO_FALLBACK = "An exported graph cannot fall back to PyTorch, as torch.compile can."
 
@@ -36,79 +43,104 @@ def _plain(tree: Any) -> Any:
     return tuple(_pytree.tree_leaves(tree))
 
 
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    """The same program in ops that have lowerings."""
+    edited = copy.copy(program)
+    edited._graph_module = copy.deepcopy(program.graph_module)
+    keep_assertions(edited.graph_module)
+    edited._guards_code = []  # Traced again, each `max` and `or` in them would become stricter.
+    # Loading lists derived sizes among the symbols, which `run_decompositions` then fails on.
+    ranges = shape_env_of(program).var_to_range
+    for derived in [size for size in ranges if not size.is_Symbol]:
+        del ranges[derived]
+    table = torch.export.default_decompositions()
+    table = {op: f for op, f in table.items() if is_expanded(op)} | decompositions()
+    with whole_upsampling():
+        return edited.run_decompositions(table | vector_overloads())
+
+
+def _check_constant(name: str, given: Any, fixed: Any) -> None:
+    """An argument that export took for a constant cannot have another value."""
+    message = f"the program was exported for {name} == {fixed!r}"
+    if isinstance(given, Value) and not given.rank and isinstance(fixed, int | float):
+        is_whole = isinstance(fixed, int) and not given.dtype.is_float()
+        number = ops.cast(given, "i64" if is_whole else "f64")
+        ops.check(number == fixed + 0 if fixed == fixed else number != number, message)
+    elif isinstance(given, Value) or not all(
+        a == b or (a != a and b != b)
+        for a, b in zip_longest(*map(_pytree.tree_leaves, (given, fixed)), fillvalue=...)
+    ):
+        raise ArgumentError(f"{message}, but got {given!r}", "Export it again with this value.")
+
+
 class _Exported:
     """A functional program, with its inputs sorted into arguments, weights and state."""
 
     def __init__(self, program: ExportedProgram, place: DeviceRef) -> None:
-        self.program, self.place = program, place
-        module, signature = program.graph_module, program.graph_signature
+        self.program, self.place = _decomposed(program), place
+        module, signature = self.program.graph_module, self.program.graph_signature
         self.flow = Flow(module, refusals(module))
         for node in self.flow.work:
             if node in self.flow.refused:
                 raise fallback_of(node, self.flow.refused[node]).error(_NO_FALLBACK)
         updates = (s for s in signature.output_specs if s.kind is not OutputKind.USER_OUTPUT)
         self.updated = {spec.target for spec in updates}
-        self.arguments: list[Node | None] = []  # None for one that export took as a constant.
+        self.arguments: list[Node] = []
+        self.constants: dict[Node, Any] = {}  # The arguments that export specialised.
         self.state: dict[str, Node] = {}
         self.weights: dict[Node, tuple[str, Any]] = {}
-        held = program.state_dict | program.constants
+        held = self.program.state_dict | self.program.constants
         for node, spec in zip(self.flow.placeholders, signature.input_specs, strict=True):
             if spec.kind is InputKind.USER_INPUT:
-                self.arguments.append(None if isinstance(spec.arg, ConstantArgument) else node)
+                self.arguments.append(node)
+                if isinstance(spec.arg, ConstantArgument):
+                    self.constants[node] = spec.arg.value
             elif spec.target in self.updated:
                 self.state[spec.target] = node
             elif isinstance(held.get(spec.target), torch.Tensor):
-                self.weights[node] = spec.target, stored_form(node, held[spec.target])
+                self.weights[node] = spec.target, np.array(stored_form(node, held[spec.target]))
             else:
                 raise ArgumentError(f"the program's input {node.name} is not a tensor")
         self.is_random = any(map(is_random, self.flow.work))
+        self.sizes = InputSizes(program, self.arguments)
 
-    def type_of(self, node: Node | None) -> Any:
-        if node is None:
+    def type_of(self, node: Node) -> Any:
+        if node in self.constants:
             return None
         if isinstance(example := example_of(node), SYMBOLIC):
             return TensorType(
                 "f64" if isinstance(example, torch.SymFloat) else "i64", [], self.place
             )
-        found = TensorType(tensors.element_type(example), shape_of(example, Sizes({})), self.place)
+        found = TensorType(tensors.element_type(example), self.sizes.shape(node), self.place)
         is_updated = node.name in self.updated or node in self.state.values()
         return found.as_buffer() if is_updated else found
 
     def parameters(self) -> dict[str, Any]:
-        """The type of each of the graph's arguments, in order."""
-        args, kwargs = self.program.call_spec.in_spec.unflatten(
-            [*map(self.type_of, self.arguments)]
-        )
+        """The nodes in each of the graph's parameters, in order, but for the seed."""
+        args, kwargs = self.program.call_spec.in_spec.unflatten(self.arguments)
         names = self.program.module_call_graph[0].signature.forward_arg_names or []
         positional = [name for name in names if name not in kwargs]
         found = {
             positional[i] if i < len(positional) else f"arg{i}": arg for i, arg in enumerate(args)
         }
-        found = {name: t for name, t in (found | kwargs).items() if _pytree.tree_any(bool, t)}
-        if self.state:
-            found["state"] = {name: self.type_of(node) for name, node in self.state.items()}
-        if self.is_random:
-            found["seed"] = TensorType("i64", [], self.place)
-        return found
+        return found | kwargs | ({"state": self.state} if self.state else {})
 
-    def trace(self, declared: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
-        nodes = [*filter(None, self.arguments), *self.state.values()]
-        values = [
-            value
-            for name, types in declared.items()
-            for value, type_ in zip(
-                _pytree.tree_structure(types).flatten_up_to(given[name]),
-                _pytree.tree_leaves(types),
-                strict=True,
-            )
-            if type_ is not None
-        ]
-        inputs = dict(zip(nodes, values, strict=False))
-        numbers = {n: x for n, x in inputs.items() if isinstance(example_of(n), SYMBOLIC)}
-        scalars = {example_of(n).node.expr: x for n, x in numbers.items() if n in self.flow.binds}
-        translator = Translator(self.flow, Sizes(scalars), values[-1] if self.is_random else None)
-        for node in (node for node in inputs if node not in numbers):
-            translator.give(node, inputs[node])
+    def trace(self, given: Mapping[str, Any]) -> Any:
+        inputs: dict[Node, Any] = {}
+        for name, nest in self.parameters().items():
+            nodes, tree = _pytree.tree_flatten(nest)
+            if any(node not in self.constants for node in nodes):
+                inputs |= zip(nodes, tree.flatten_up_to(given[name]), strict=True)
+            elif name in given:
+                _check_constant(name, given[name], _pytree.tree_map(self.constants.get, nest))
+        for node, fixed in self.constants.items():  # Beside tensors, None leaves one out.
+            if (value := inputs.pop(node, None)) is not None:
+                _check_constant(node.name, value, fixed)
+        seed = given["seed"] if self.is_random else None
+        translator = Translator(self.flow, self.sizes.checked(inputs), seed)
+        for node, value in inputs.items():
+            if not isinstance(example_of(node), SYMBOLIC):
+                translator.give(node, value)
         for node, (_, array) in self.weights.items():
             translator.give_weight(node, array)
         buffers = {node.name: x for node, x in inputs.items()}
@@ -123,11 +155,28 @@ class _Exported:
         try:
             for node, target in sorted(stores):  # Nodes compare by their place in the graph.
                 earlier = [each for each in self.flow.work if each < node]
-                ops.buffer_store(buffers[target], translator.run(earlier, node))
+                buffer = buffers[target]
+                ops.buffer_store(buffer, respelled(translator.run(earlier, node), buffer.shape))
             results = [node for s, node in outputs if s.kind is OutputKind.USER_OUTPUT]
             return translator.run(self.flow.work, results)  # type: ignore[no-any-return]
         except RefusedError as error:
             raise fallback_of(*next(iter(error.reasons.items()))).error(_NO_FALLBACK) from None
+
+
+def _signature(names: Sequence[str], required: Collection[str]) -> inspect.Signature:
+    """A constant may be left out. So one that comes before a tensor can only be a keyword."""
+    last = max((i for i, name in enumerate(names) if name in required), default=0)
+    early = [name for name in names[:last] if name not in required]
+    either, keyword = Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY
+    parameters = [Parameter(name, either) for name in names if name in required]
+    return inspect.Signature(
+        parameters
+        + [
+            Parameter(name, keyword if early else either, default=None)
+            for name in names
+            if name not in required
+        ]
+    )
 
 
 def from_exported(program: ExportedProgram, device: str = "cpu") -> Any:
@@ -135,7 +184,8 @@ def from_exported(program: ExportedProgram, device: str = "cpu") -> Any:
 
     It takes the model's tensor arguments. An updated one is a `dsl.Buffer`. If the model updates
     its own buffers, a `state` argument follows, with a `dsl.Buffer` for each of their names. If it
-    draws random numbers, a last argument is an integer `seed`.
+    draws random numbers, a last argument is an integer `seed`. Its weights are a copy of what the
+    program's are now, and it raises wherever the program's ranges, guards or assertions would.
     """
     if not isinstance(program, ExportedProgram):
         raise ArgumentError(
@@ -143,16 +193,21 @@ def from_exported(program: ExportedProgram, device: str = "cpu") -> Any:
             "Make one with torch.export.export(model, args).",
         )
     place = DeviceRef.GPU() if DeviceRef.from_device(device).is_gpu() else DeviceRef.CPU()
-    table = torch.export.default_decompositions()
-    table = {op: f for op, f in table.items() if is_expanded(op)} | decompositions()
-    exported = _Exported(program.run_decompositions(table), place)
-    declared = exported.parameters()
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    signature = inspect.Signature([inspect.Parameter(name, kind) for name in declared])
+    exported = _Exported(program, place)
+    types = _pytree.tree_map(exported.type_of, exported.parameters())
+    if exported.is_random:
+        types["seed"] = TensorType("i64", [], place)
+    declared = {name: nest for name, nest in types.items() if _pytree.tree_any(bool, nest)}
+    signature = _signature([*types], declared)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return exported.trace(declared, signature.bind(*args, **kwargs).arguments)
+        return exported.trace(signature.bind(*args, **kwargs).arguments)
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
-    weights = dict(exported.weights.values())
-    return dsl.graph(forward, inputs=[*declared.values()], device=device, weights=weights)
+    return dsl.graph(
+        forward,
+        inputs=[*declared.values()],
+        device=device,
+        weights=dict(exported.weights.values()),
+        static_argnames=[name for name in types if name not in declared],
+    )

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import GraphModule, Node
 
@@ -17,14 +18,6 @@ from opweave.errors import Source
 from opweave.frontends.pytorch import sizes
 
 aten = torch.ops.aten
-# These only raise. They run after everything else, so that they split no region.
-ASSERTIONS = (aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default)
-# These speak of what was known while the graph was traced.
-_REMARKS = (
-    aten._assert_tensor_metadata.default,
-    aten.sym_constrain_range.default,
-    aten.sym_constrain_range_for_size.default,
-)
 
 
 def example_of(node: Node) -> Any:
@@ -65,6 +58,17 @@ def is_store(node: Node) -> bool:
     return node.target is aten.copy_.default and node.args[0].op == "placeholder"
 
 
+def _is_settled(node: Node) -> bool:
+    """Whether this is an assertion that held while the graph was traced, and so always does."""
+    if node.target is aten._assert_scalar.default:
+        holds = example_of(node.args[0]) if isinstance(node.args[0], Node) else node.args[0]
+        return (holds.node.expr if isinstance(holds, sizes.SYMBOLIC) else holds) in (
+            True,
+            sympy.true,
+        )
+    return node.target is aten._assert_tensor_metadata.default
+
+
 class Flow:
     """The dependences of one graph, given the nodes that are `refused` a lowering."""
 
@@ -75,7 +79,6 @@ class Flow:
         self.binders: dict[Any, Node] = {}  # The first node that tells each symbol's value.
         self.binds: dict[Node, list[Any]] = defaultdict(list)  # And its ways to read them.
         self.work: list[Node] = []
-        self.assertions: list[Node] = []
         self._sources: dict[Node, dict[Node, None]] = {}
         self._symbols: dict[Node, set[Any]] = {}
         for node in module.graph.nodes:
@@ -93,9 +96,7 @@ class Flow:
             self._symbols[node] |= (
                 self._symbols[operand] if free else sizes.symbols_in(example_of(operand))
             )
-        if node.target in ASSERTIONS:
-            self.assertions.append(node)
-        elif node.op == "call_function" and not self.is_free(node) and node.target not in _REMARKS:
+        if node.op == "call_function" and not self.is_free(node) and not _is_settled(node):
             self.work.append(node)
 
     def is_number(self, node: Node) -> bool:

@@ -44,8 +44,7 @@ class _Schedule:
                 raise fallback_of(node, flow.refused[node]).error(reports.FALLBACK_HINT)
         parts = partition(flow)
         self.steps: list[tuple[Region | Node, list[Node]]] = []  # With the values that then die.
-        last = [flow.output, *flow.assertions]
-        needed = self._needs(last)
+        needed = self._needs([flow.output])
         for part in reversed(parts):
             nodes = part if isinstance(part, list) else [part]
             results = [node for node in nodes if node in needed]
@@ -98,8 +97,6 @@ class _Schedule:
                 known.update((s, read(values[step])) for s, read in flow.binds.get(step, ()))
             for node in dying:
                 values.pop(node, None)
-        for node in flow.assertions:
-            call(node)
         return map_arg(flow.output.args[0], value)
 
 

@@ -33,7 +33,8 @@ def bindings(example: Any) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
         if expression.is_Symbol:
             yield expression, lambda number: number
         elif isinstance(expression, sympy.Eq) and expression.lhs.is_Symbol and expression.rhs == 1:
-            yield expression.lhs, int  # How PyTorch spells a boolean that comes from data.
+            # How PyTorch spells a boolean that comes from data.
+            yield expression.lhs, lambda truth: torch.sym_ite(truth, 1, 0)
     elif isinstance(example, torch.Tensor) and example.layout is torch.strided:
         for method in ("size", "stride"):
             for axis, number in enumerate(getattr(example, method)()):
@@ -73,6 +74,24 @@ def _power(base: Any, exponent: Any) -> Any:
     return math.prod([base] * exponent) if is_product else _wide(base) ** exponent
 
 
+def _dividing(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Python raises where `ops` gives 0 or an infinity."""
+
+    def checked(a: Any, b: Any) -> Any:
+        if isinstance(quotient := divide(a, b), Value) and isinstance(b, Value | Dim):
+            ops.check(ops.not_equal(b, 0), "ZeroDivisionError: a number was divided by zero")
+        return quotient
+
+    return checked
+
+
+def _piecewise(*pieces: tuple[Any, Any]) -> Any:
+    *earlier, (result, _) = pieces
+    for value, condition in reversed(earlier):
+        result = ops.where(condition, value, result)
+    return result
+
+
 def _folded(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *terms: functools.reduce(combine, terms)
 
@@ -87,16 +106,20 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Or": _folded(operator.or_),
     "Not": operator.invert,
     "Abs": lambda x: maximum(x, -x),
+    "Piecewise": _piecewise,
+    "ExprCondPair": lambda value, condition: (value, condition),
+    "BitwiseFn_bitwise_and": ops.bitwise_and,
+    "BitwiseFn_bitwise_or": ops.bitwise_or,
     "Identity": lambda x: x,
     "Pow": _power,
     "PowByNatural": operator.pow,
     "FloatPow": _power,
-    "FloorDiv": operator.floordiv,
+    "FloorDiv": _dividing(operator.floordiv),
     "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "IntTrueDiv": lambda a, b: _wide(a) / _wide(b),
-    "FloatTrueDiv": lambda a, b: _wide(a) / _wide(b),
+    "Mod": _dividing(operator.mod),
+    "PythonMod": _dividing(operator.mod),
+    "IntTrueDiv": _dividing(lambda a, b: _wide(a) / _wide(b)),
+    "FloatTrueDiv": _dividing(lambda a, b: _wide(a) / _wide(b)),
     "ToFloat": _wide,
     "TruncToFloat": lambda x: ops.trunc(_wide(x)),
     "TruncToInt": _whole(ops.trunc),
@@ -119,13 +142,13 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 class Sizes:
     """Traces symbolic numbers. A symbol is the dim of its name, unless it is among `scalars`."""
 
-    def __init__(self, scalars: Mapping[Any, Value]) -> None:
+    def __init__(self, scalars: Mapping[Any, Value | Size]) -> None:
         self.scalars = dict(scalars)
         self._named: dict[Any, Dim] = {}
 
     def number(self, number: Any) -> Any:
         """A Python number, a dim, or else a rank-0 value."""
-        return self._traced(number.node.expr) if isinstance(number, SYMBOLIC) else number
+        return self.expression(number.node.expr) if isinstance(number, SYMBOLIC) else number
 
     def size(self, size: Any) -> Size:
         """A number that is the length of an axis. One that is computed becomes a new dim."""
@@ -133,14 +156,15 @@ class Sizes:
             return size
         if (expression := size.node.expr) in self._named:
             return self._named[expression]
-        if not isinstance(found := self._traced(expression), Value):
+        if not isinstance(found := self.expression(expression), Value):
             return found  # type: ignore[no-any-return]
         dim: Dim = Dim(f"computed{len(self._named)}")
         self._named[expression] = dim
         ops.range(0, found, out_dim=dim)
         return dim
 
-    def _traced(self, expression: Any) -> Any:
+    def expression(self, expression: Any) -> Any:
+        """As `number`, of a sympy expression."""
         if expression.is_Symbol:
             return self.scalars[expression] if expression in self.scalars else Dim(expression.name)
         if expression in (sympy.true, sympy.false):
@@ -149,4 +173,4 @@ class Sizes:
             return int(expression) if expression.is_Integer else float(expression)
         if (function := _FUNCTIONS.get(type(expression).__name__)) is None:
             raise UnsupportedError(f"the size expression {expression} has no lowering")
-        return function(*map(self._traced, expression.args))
+        return function(*map(self.expression, expression.args))

@@ -2,6 +2,7 @@
 
 from opweave.frontends.pytorch.lowerings import (
     attention,
+    checks,
     complex_numbers,
     control,
     convolutions,
@@ -17,6 +18,7 @@ from opweave.frontends.pytorch.lowerings import (
     products,
     randomness,
     reductions,
+    resampling,
     statistics,
     views,
 )
@@ -35,6 +37,7 @@ __all__ = [
 ]
 
 _REGISTERED = (
-    attention, complex_numbers, control, convolutions, creation, distances, experts, indexing,
-    layers, norms, padding, pointwise, pools, products, randomness, reductions, statistics, views,
+    attention, checks, complex_numbers, control, convolutions, creation, distances, experts,
+    indexing, layers, norms, padding, pointwise, pools, products, randomness, reductions,
+    resampling, statistics, views,
 )  # fmt: skip

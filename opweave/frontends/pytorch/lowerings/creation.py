@@ -1,5 +1,6 @@
 """Ops that make a tensor from numbers, and a number from a tensor."""
 
+import math
 from typing import Any
 
 from opweave.dsl import DType, Value, ops
@@ -18,9 +19,18 @@ def _zeros(call: Call, *args: Any, **options: Any) -> Value:
 
 
 lowers(aten.ones, aten.ones_like, aten.new_ones)(lambda call, *args: call.fitted(1))
-lowers(aten.scalar_tensor)(lambda call, value: call.fitted(value))
-lowers(aten.full, aten.full_like, aten.fill)(lambda call, like, value: call.fitted(value))
-lowers(aten.new_full)(lambda call, like, size, value: call.fitted(value))
+
+
+def _filled(call: Call, value: Any) -> Value:
+    """Eager mode lets a half overflow to infinity if it is the tensor's only element."""
+    is_alone = call.dtype.is_half() and math.prod(call.shape) == 1
+    return call.fitted(value if is_alone else call.stored(value))
+
+
+lowers(aten.scalar_tensor)(_filled)
+lowers(aten.full, aten.full_like, aten.fill.Scalar)(lambda call, like, value: _filled(call, value))
+lowers(aten.fill.Tensor)(lambda call, like, value: call.fitted(value))
+lowers(aten.new_full)(lambda call, like, size, value: _filled(call, value))
 lowers(aten._local_scalar_dense)(lambda call, x: x)
 
 

@@ -8,6 +8,7 @@ from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings import views
 from opweave.frontends.pytorch.lowerings.distances import lengths
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
+from opweave.frontends.pytorch.lowerings.scalars import fitting
 from opweave.frontends.pytorch.lowerings.shaping import (
     aligned,
     along,
@@ -171,6 +172,23 @@ def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> 
     return _put_along(x, source, from_front(index, x.shape[dim]), dim, accumulate=False)
 
 
+@lowers(aten.index_fill)
+def _index_fill(call: Call, x: Value, dim: int, index: Value, value: Any) -> Value:
+    x = at_least_1d(x)
+    filling = broadcast(call.stored(value), with_size(x.shape, dim, math.prod(index.shape)))
+    return _put_along(x, filling, index, dim, accumulate=False)
+
+
+@lowers(aten.index_add)
+def _index_add(
+    call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1
+) -> Value:
+    if not (isinstance(alpha, int | float) and alpha == 1):
+        source = source * call.stored(alpha)
+    x = at_least_1d(x)
+    return _put_along(x, source, from_front(index, x.shape[dim]), dim, accumulate=True)
+
+
 @lowers(aten.embedding_dense_backward)
 def _embedding_backward(
     call: Call, g: Value, index: Value, count: Any, padding_idx: Any, scale_grad_by_freq: bool
@@ -196,7 +214,7 @@ def _scatter(
 ) -> Value:
     if 0 in index.shape:
         return x
-    x, index, updates = at_least_1d(x), at_least_1d(index), as_dtype(source, x.dtype)
+    x, index, updates = at_least_1d(x), at_least_1d(index), fitting(source, x.dtype)
     axis, index = dim % x.rank, from_front(index, x.shape[dim])
     updates = _cropped(updates, index.shape) if updates.rank else broadcast(updates, index.shape)
     if reduce is None:

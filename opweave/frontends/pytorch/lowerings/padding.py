@@ -6,7 +6,7 @@ from typing import Any
 from opweave.dsl import Dim, DType, Value, ops
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import (
-    as_dtype,
+    converted,
     fixed,
     narrow,
     pulled_back,
@@ -32,10 +32,11 @@ def _padded(pad: Pad, x: Value, sides: Sequence[Any]) -> Value:
 @lowers(aten.constant_pad_nd)
 def _constant_pad(call: Call, x: Value, sides: Sequence[Any], value: Any = 0) -> Value:
     def pad(x: Value, paddings: Sequence[Size]) -> Value:
+        fill = call.stored(value)
         if isinstance(value, int | float):
-            return ops.pad(x, paddings, value=value if x.dtype.is_float() else int(value))  # type: ignore[no-any-return]
+            return ops.pad(x, paddings, value=converted(value, x.dtype).item())  # type: ignore[no-any-return]
         inside = ops.pad(ops.full(x.shape, True, DType.bool), paddings)
-        return ops.where(inside, ops.pad(x, paddings), as_dtype(value, x.dtype))
+        return ops.where(inside, ops.pad(x, paddings), fill)
 
     return _padded(pad, x, sides)
 

@@ -4,14 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, Call, aten, lowers, prims
-from opweave.frontends.pytorch.lowerings.shaping import aligned, as_dtype, fixed, pulled_back, wide
+from opweave.frontends.pytorch.lowerings.scalars import fitting
+from opweave.frontends.pytorch.lowerings.shaping import (
+    aligned,
+    as_dtype,
+    fixed,
+    pulled_back,
+    wide,
+    widened,
+)
 from opweave.frontends.pytorch.reports import UnsupportedError
-from opweave.frontends.pytorch.sizes import SYMBOLIC
-from opweave.frontends.pytorch.tensors import DTYPES
 
 Formula = Callable[..., Value]
 
@@ -22,8 +26,26 @@ def operands(call: Call, dtype: DType, *values: Any) -> list[Value]:
 
 
 def promoted(call: Call, *values: Any) -> list[Value]:
-    """The operands in the dtype that the result is computed in."""
-    return operands(call, wide(call.dtype), *values)
+    """The operands, rounded to the result's dtype, in the dtype that it is computed in."""
+    return [*map(widened, operands(call, call.dtype, *values))]
+
+
+def _with_factor(call: Call, a: Any, b: Any) -> list[Value]:
+    """As `promoted`, but a single number that multiplies or divides a half is not rounded."""
+    is_single = not isinstance(b, Value) or math.prod(b.shape) == 1
+    return [
+        *promoted(call, a),
+        *(operands(call, wide(call.dtype), b) if is_single else promoted(call, b)),
+    ]
+
+
+def _divided(call: Call, a: Value, b: Value, divisor: Any) -> tuple[Value, Value]:
+    """Raises if an integer is divided by zero. `divisor` is `b` before it wrapped."""
+    is_safe = isinstance(divisor, int) and divisor % 2**b.dtype.bits != 0
+    if not (b.dtype.is_float() or is_safe):
+        is_empty = ops.equal(math.prod(call.shape), 0)
+        ops.check((b != 0) | is_empty, "ZeroDivisionError: an integer was divided by zero")
+    return a, b
 
 
 def _in_result_dtype(formula: Formula, arity: int) -> Formula:
@@ -37,12 +59,7 @@ def _in_result_dtype(formula: Formula, arity: int) -> Formula:
 
 
 def _in_common_dtype(formula: Formula) -> Formula:
-    def lowering(call: Call, a: Any, b: Any) -> Value:
-        examples = (call.argument(0), call.argument(1))
-        stand_ins = (x.node.pytype(1) if isinstance(x, SYMBOLIC) else x for x in examples)
-        return formula(*operands(call, DTYPES[torch.result_type(*stand_ins)], a, b))
-
-    return lowering
+    return lambda call, a, b: formula(*operands(call, call.common_dtype(0, 1), a, b))
 
 
 def _on_truth(formula: Formula) -> Formula:
@@ -89,20 +106,14 @@ _BINARY: dict[Any, Formula] = {
     aten.bitwise_right_shift: ops.bitwise_right_shift,
     aten.__lshift__: ops.bitwise_left_shift,
     aten.__rshift__: ops.bitwise_right_shift,
-    aten.clamp_max: ops.min,
-    aten.clamp_min: ops.max,
     aten.copysign: lambda a, b: ops.where(_sign_bit(b), -ops.abs(a), ops.abs(a)),
-    aten.floor_divide: ops.floor_divide,
     aten.fmax: _ignoring_nan(ops.max),
     aten.fmin: _ignoring_nan(ops.min),
-    aten.fmod: ops.fmod,
     aten.gelu_backward: ops.gelu_backward,
     aten.silu_backward: ops.silu_backward,
     aten.hypot: ops.hypot,
     aten.maximum: ops.max,
     aten.minimum: ops.min,
-    aten.mul: ops.mul,
-    aten.remainder: ops.mod,
     aten.xlogy: ops.xlogy,
     prims.add: ops.add,
     prims.mul: ops.mul,
@@ -142,18 +153,22 @@ lowers(aten.isinf)(lambda call, x: _on_numbers(ops.is_inf)(x))
 lowers(aten.signbit)(lambda call, x: _sign_bit(x))
 
 
+def _is_one(alpha: Any) -> bool:
+    return isinstance(alpha, int | float) and alpha == 1
+
+
 @lowers(aten.add)
 def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = promoted(call, a, b)
-    return ops.add(a, call.scaled(b, alpha))
+    return ops.add(a, b if _is_one(alpha) else b * widened(call.stored(alpha)))
 
 
 @lowers(aten.sub)
 def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
-    a, b = promoted(call, a, b)
-    return ops.sub(a, call.scaled(b, alpha))
+    return ops.sub(*promoted(call, a, b)) if _is_one(alpha) else _add(call, a, b, -alpha)
 
 
+lowers(aten.mul)(lambda call, a, b: ops.mul(*_with_factor(call, a, b)))
 lowers(aten.rsub)(lambda call, a, b, alpha=1: _sub(call, b, a, alpha))
 
 
@@ -162,9 +177,12 @@ def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc" and call.dtype.is_half():  # Eager mode rounds the quotient first.
         return ops.trunc(as_dtype(_div(call, a, b), call.dtype))
     divide: Any = {None: ops.div, "floor": ops.floor_divide, "trunc": _truncated_quotient}
-    return divide[rounding_mode](*promoted(call, a, b))  # type: ignore[no-any-return]
+    return divide[rounding_mode](*_divided(call, *_with_factor(call, a, b), b))  # type: ignore[no-any-return]
 
 
+lowers(aten.floor_divide)(lambda call, a, b: _div(call, a, b, "floor"))
+lowers(aten.remainder)(lambda call, a, b: ops.mod(*_divided(call, *promoted(call, a, b), b)))
+lowers(aten.fmod)(lambda call, a, b: ops.fmod(*_divided(call, *promoted(call, a, b), b)))
 lowers(prims.div)(lambda call, a, b: _div(call, a, b, None if call.dtype.is_float() else "trunc"))
 
 # PyTorch takes these powers as roots and reciprocals, which differ at -0.0 and at -inf.
@@ -180,18 +198,48 @@ _POWERS: dict[float, Formula] = {
 def _pow(call: Call, base: Any, exponent: Any) -> Value:
     if isinstance(exponent, int | float) and call.dtype.is_float() and exponent in _POWERS:
         return _POWERS[exponent](call.computed(base))
-    dtype = DType.uint8 if call.dtype is DType.bool else wide(call.dtype)
-    return ops.pow(*operands(call, dtype, base, exponent))
+    if call.node.target is aten.pow.Tensor_Scalar and not call.dtype.is_float():
+        if not isinstance(exponent, int) or exponent < 0:
+            message = "integers to negative integer powers are not allowed"
+            ops.check(as_dtype(exponent, DType.int64) >= 0, message)
+    if call.node.target is aten.pow.Tensor_Scalar and call.dtype is not DType.float32:
+        exponent = call.stored(exponent)
+    if call.dtype is DType.bool:
+        return ops.pow(*operands(call, DType.uint8, base, exponent))
+    return ops.pow(*promoted(call, base, exponent))
 
 
-@lowers(aten.clamp)
+@lowers(aten.clamp, aten.clamp_min)
 def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
-    x = call.computed(x)
-    x = x if min is None else ops.max(*promoted(call, x, min))
-    return x if max is None else ops.min(*promoted(call, x, max))
+    x, takes_tensors = call.computed(x), call.node.target._overloadname == "Tensor"
+    for bound, limit in ((min, ops.max), (max, ops.min)):
+        if bound is not None:
+            x = limit(*promoted(call, x, bound if takes_tensors else call.stored(bound)))
+    return x
 
 
-lowers(aten.hardtanh)(lambda call, x, low=-1, high=1: _clamp(call, x, low, high))
+lowers(aten.clamp_max)(lambda call, x, max: _clamp(call, x, None, max))
+
+
+@lowers(aten.hardtanh)
+def _hardtanh(call: Call, x: Value, min_val: Any = -1, max_val: Any = 1) -> Value:
+    if call.dtype.is_float():
+        return _clamp(call, x, min_val, max_val)
+    low, high = (fitting(bound, DType.int64) for bound in (min_val, max_val))
+    if call.dtype is DType.uint8:
+        ops.check((low >= 0) & (high >= 0), "hardtanh of an unsigned type takes no negative limit")
+    return _clamp(call, x, low, high)
+
+
+@lowers(aten.threshold)
+def _threshold(call: Call, x: Value, threshold: Any, value: Any) -> Value:
+    return ops.where(widened(x) <= call.factor(threshold), call.stored(value), x)
+
+
+@lowers(aten.addcmul)
+def _add_product(call: Call, x: Value, a: Value, b: Value, value: Any = 1) -> Value:
+    x, a, b = promoted(call, x, a, b)
+    return ops.add(x, call.scaled(a, value) * b)
 
 
 @lowers(aten.where.self)
@@ -199,7 +247,7 @@ def _where(call: Call, condition: Value, a: Any, b: Any) -> Value:
     return ops.where(*operands(call, DType.bool, condition), *operands(call, call.dtype, a, b))
 
 
-lowers(aten.masked_fill)(lambda call, x, mask, value: _where(call, mask, value, x))
+lowers(aten.masked_fill)(lambda call, x, mask, value: _where(call, mask, call.stored(value), x))
 
 
 @lowers(aten.round.decimals)
@@ -210,8 +258,8 @@ def _round(call: Call, x: Value, decimals: int) -> Value:
 
 @lowers(aten.threshold_backward)
 def _threshold_backward(call: Call, g: Value, x: Value, threshold: Any) -> Value:
-    g, x, threshold = promoted(call, g, x, threshold)
-    return ops.where(x <= threshold, 0, g)
+    g, x = promoted(call, g, x)
+    return ops.where(x <= call.factor(threshold), 0, g)
 
 
 @lowers(aten.special_erfcx)

@@ -1,4 +1,4 @@
-"""Pools and resampling. Each is written once for channels last, and its backward op follows."""
+"""Pools. Each is written once for channels last, and its backward op follows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,6 @@ from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import (
     channels_first,
     channels_last,
-    fixed,
     per_axis,
     pulled_back,
     widened,
@@ -95,40 +94,3 @@ for _count in (2, 3):
     _average_pool(_count)
     _adaptive_pools(_count)
     _max_pool(_count)
-
-
-def _resampling(name: str, mode: Any, antialias: bool = False) -> None:
-    def resample(x: Value, sizes: Sequence[Any], rest: Sequence[Any]) -> Value:
-        blends = not mode.startswith("nearest")
-        align_corners, factors = (rest[0], rest[1:]) if blends else (False, rest)
-        given = fixed(*factors, None)[:-1] if factors and None not in factors else None
-        image = channels_last(widened(x))
-        return channels_first(ops.interpolate(image, sizes, given, mode, align_corners, antialias))
-
-    lowers(getattr(aten, name).default)(lambda call, x, _, *rest: resample(x, call.shape[2:], rest))
-
-    @lowers(getattr(aten, f"{name}_backward").default)
-    def backward(call: Call, g: Value, output_size: Any, input_size: Any, *rest: Any) -> Value:
-        return pulled_back(lambda x: resample(x, g.shape[2:], rest), g, call.fitted(0))[0]
-
-
-for _count, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _resampling(f"upsample_nearest{_count}d", "nearest")
-    _resampling(f"_upsample_nearest_exact{_count}d", "nearest-exact")
-    _resampling(f"upsample_{_linear}{_count}d", "linear")
-_resampling("upsample_bicubic2d", "bicubic")
-_resampling("_upsample_bilinear2d_aa", "linear", antialias=True)
-_resampling("_upsample_bicubic2d_aa", "bicubic", antialias=True)
-
-
-def _grid_sample(x: Value, grid: Value, mode: int, border: int, align_corners: bool) -> Value:
-    names = ("bilinear", "nearest", "bicubic")[mode], ("zeros", "border", "reflection")[border]
-    return channels_first(ops.grid_sample(channels_last(x), grid, *names, align_corners))
-
-
-lowers(aten.grid_sampler_2d, aten.grid_sampler_3d)(lambda call, *args: _grid_sample(*args))
-
-
-@lowers(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
-def _grid_sample_backward(call: Call, g: Value, x: Value, grid: Value, *rest: Any) -> list[Value]:
-    return pulled_back(lambda x, grid: _grid_sample(x, grid, *rest[:3]), g, x, grid)

@@ -4,6 +4,7 @@ from typing import Any
 
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
+from opweave.frontends.pytorch.lowerings.scalars import limits
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, wide
 from opweave.frontends.pytorch.reports import UnsupportedError
 
@@ -43,6 +44,10 @@ def _prims_normal(call: Call, shape: Any, requires_grad: bool, **options: Any) -
 @lowers(aten.randint)
 def _randint(call: Call, *args: Any, generator: Any = None) -> Value:
     low, high = (0, *args[:-1])[-2:]
+    if call.dtype is not DType.int64:
+        least, most = (0, 1) if call.dtype is DType.bool else limits(call.dtype)
+        fits = (as_dtype(low, DType.float64) >= least) & (as_dtype(high - 1, DType.float64) <= most)
+        ops.check(fits, f"the bounds of randint are out of range for {call.dtype}")
     return ops.random_int(_key(call, generator), call.shape, low, high)
 
 

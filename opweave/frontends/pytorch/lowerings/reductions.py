@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opweave.dsl import DType, Value, ops
+from opweave.frontends.pytorch.lowerings.indexing import from_front
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, at_least_1d, narrow
 
@@ -122,18 +123,24 @@ def _searchsorted(
     side: str | None = None,
     sorter: Value | None = None,
 ) -> Value:
-    """Counts the boundaries below each element, for which their order does not matter."""
-    x = (
-        x
-        if isinstance(x, Value)
-        else ops.constant(x, DType.float64 if isinstance(x, float) else None)
-    )
-    if x.dtype is not boundaries.dtype:
-        common = DType.float64 if x.dtype.is_float() or boundaries.dtype.is_float() else DType.int64
-        x, boundaries = as_dtype(x, common), as_dtype(boundaries, common)
-    x, boundaries = ops.unsqueeze(at_least_1d(x), -1), ops.unsqueeze(boundaries, -2)
-    beyond = boundaries > x if right or side == "right" else boundaries >= x
-    return ops.sum(ops.cast(~beyond & ((boundaries == boundaries) | (x != x)), DType.int64), -1)  # type: ignore[no-any-return]
+    """Bisects as eager mode does, which decides the result where a boundary is NaN."""
+    common = call.common_dtype(0, 1)
+    x, boundaries = at_least_1d(as_dtype(x, common)), as_dtype(boundaries, common)
+    count = boundaries.shape[-1]
+    if count == 0:
+        return call.fitted(0)
+    if sorter is not None:
+        boundaries = ops.take_along_axis(boundaries, from_front(sorter, count), -1)
+    pick = ops.gather if boundaries.rank == 1 else ops.take_along_axis
+
+    def halved(left: Value, low: Value, high: Value) -> list[Value]:
+        middle = (low + high) >> 1
+        boundary = pick(boundaries, ops.min(middle, count - 1), -1)
+        beyond = (low >= high) | (boundary > x if right or side == "right" else boundary >= x)
+        return [left >> 1, ops.where(beyond, low, middle + 1), ops.where(beyond, middle, high)]
+
+    state = [as_dtype(count, DType.int64), *(ops.full(x.shape, n, DType.int64) for n in (0, count))]
+    return ops.while_loop(state, lambda left, *_: left > 0, halved)[1]
 
 
 lowers(aten.bucketize)(lambda call, x, edges, **options: _searchsorted(call, edges, x, **options))

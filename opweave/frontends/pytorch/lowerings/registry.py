@@ -13,9 +13,10 @@ from torch.fx import GraphModule, Node
 
 from opweave.dsl import DType, Value
 from opweave.frontends.pytorch.flow import example_of
+from opweave.frontends.pytorch.lowerings.scalars import fitting
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, broadcast, wide
-from opweave.frontends.pytorch.sizes import Size
-from opweave.frontends.pytorch.tensors import element_type
+from opweave.frontends.pytorch.sizes import SYMBOLIC, Size
+from opweave.frontends.pytorch.tensors import DTYPES, element_type
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -88,6 +89,12 @@ class Call:
         argument = self.node.args[position]
         return example_of(argument) if isinstance(argument, Node) else argument
 
+    def common_dtype(self, *positions: int) -> DType:
+        """The dtype in which two arguments are compared."""
+        examples = map(self.argument, positions)
+        stand_ins = (x.node.pytype(1) if isinstance(x, SYMBOLIC) else x for x in examples)
+        return DTYPES[torch.result_type(*stand_ins)]
+
     def needs(self, position: int) -> bool:
         """Whether one of several results is used. The lowering may give None for it otherwise."""
         return any(
@@ -99,9 +106,17 @@ class Call:
         """An operand in the dtype that the result is computed in."""
         return as_dtype(x, wide(self.dtype))
 
+    def stored(self, x: Any) -> Value:
+        """A number that must fit the result's dtype."""
+        return fitting(x, self.dtype)
+
+    def factor(self, x: Any) -> Value:
+        """A number that must fit the dtype that the result is computed in."""
+        return fitting(x, wide(self.dtype))
+
     def scaled(self, x: Value, factor: Any) -> Value:
         """`x` times an argument such as `alpha`, which is usually 1."""
-        return x if not isinstance(factor, Value) and factor == 1 else x * self.computed(factor)
+        return x if isinstance(factor, int | float) and factor == 1 else x * self.factor(factor)
 
     def fitted(self, x: Any) -> Value:
         """`x` with the result's dtype, broadcast to its shape."""

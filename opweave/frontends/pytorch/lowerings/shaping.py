@@ -1,5 +1,6 @@
 """Conversions of dtype and shape that many lowerings need. Each is nothing if it can be."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,16 +18,31 @@ def wide(dtype: DType) -> DType:
     return DType.float32 if dtype.is_half() else dtype
 
 
+def _steps(is_float: bool, dtype: DType) -> list[DType]:
+    """PyTorch rounds to a half by way of f32, and wraps a float into a short integer."""
+    is_short = dtype.is_integral() and dtype.bits < 32 and dtype is not DType.bool
+    return [*dict.fromkeys([DType.int32 if is_float and is_short else wide(dtype), dtype])]
+
+
+def converted(number: float, dtype: DType) -> Any:
+    """A Python number as a NumPy scalar."""
+    array = np.array(number)
+    with np.errstate(all="ignore"):
+        for step in _steps(isinstance(number, float), dtype):
+            array = array.astype(step.to_numpy())
+    return array[()]
+
+
 def as_dtype(x: Any, dtype: DType) -> Value:
     """A tensor, a dim or a number, converted as C would."""
     if isinstance(x, Value) and x.dtype is dtype and not x.is_weak:
         return x
     if isinstance(x, Value | Dim):
-        return ops.cast(x, dtype)
+        is_float = isinstance(x, Value) and x.dtype.is_float()
+        return functools.reduce(ops.cast, _steps(is_float, dtype), x)  # type: ignore[return-value]
     if isinstance(x, complex):
         raise UnsupportedError("it has no lowering for a complex number")
-    with np.errstate(all="ignore"):
-        return ops.constant(np.array(x).astype(dtype.to_numpy())[()])
+    return ops.constant(converted(x, dtype))
 
 
 def widened(x: Value) -> Value:
