@@ -17,11 +17,13 @@ from opweave.dialect.graph import Block, Function, Op
 from opweave.dialect.value import Value
 from opweave.errors import IRError, Source
 from opweave.lowering import storage
+from opweave.lowering.blanks import is_read_unfilled
 from opweave.lowering.linalg.reader import is_kernel, read_kernel
 from opweave.lowering.storage import Storage
 from opweave.passes.kernel import Kernel, address
 from opweave.passes.roots import ALIASES
 from opweave.runtime import plan
+from opweave.runtime.checking import checks_memory
 from opweave.runtime.plan import Layout, Memory, Step
 
 
@@ -267,6 +269,9 @@ class _BlockPlanner:
             )
             for message, *source in op.failures
         )
+        if checks_memory() and not outputs[-1].on_gpu:
+            message = f"the kernel {op.kernel} reads memory that nothing wrote: a fault in opweave"
+            failures += (self.shared.failure("check", message, op.source),)
         memories = self.shared.use(*inputs, *outputs)
         sources = (op.source._replace(others=()), *op.source.others) if op.source else ()
         cost = kernel.flops, kernel.bytes
@@ -279,7 +284,9 @@ class _BlockPlanner:
         self.shared.constants.append(op.value.tobytes())
 
     def _plan_empty(self, op: Op, position: int) -> None:
-        self.shared.use(self.place(op.result, position))
+        self.shared.use(home := self.place(op.result, position))
+        if 0 not in op.result.shape and is_read_unfilled(op.result, self._ties):
+            self.copy(None, home, _layout(op.result))
 
     def _plan_move(self, op: Op, position: int) -> None:
         self.copy(self.home(op.operands[0]), self.place(op.result, position), _layout(op.result))

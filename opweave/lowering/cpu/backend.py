@@ -15,6 +15,7 @@ from opweave.lowering.cpu.host import emit_host
 from opweave.lowering.cpu.kernels import emit_kernel
 from opweave.lowering.cpu.pool import emit_pool
 from opweave.lowering.cpu.transpose import emit_transpose
+from opweave.lowering.cpu.twins import emit_twin
 from opweave.lowering.cpu.upcalls import emit_upcalls
 from opweave.lowering.planner import read_module
 from opweave.passes.kernel import Kernel
@@ -79,13 +80,16 @@ def compile_plans(
                 launchings[name] = emit_kernel(unit, kernel_symbol(name), kernels[name], machine)
             images.append(compilers.submit(machine.compile, _llvm_ir(unit)))
         unit = ir.Module.create()
+        twins: dict[str, Launching] = {}
         if is_guarded := checks_memory():
             emit_guards(unit)
+            twins = {name: emit_twin(unit, name, kernels[name], machine) for name in names}
         for plan in plans:
+            is_timed = timed and plan is plans[0]
             if is_guarded:
-                GuardedHost(unit, plan, launchings, kernels, timed and plan is plans[0]).emit()
+                GuardedHost(unit, plan, launchings, twins, kernels, is_timed).emit()
             else:
-                emit_host(unit, plan, launchings, timed and plan is plans[0])
+                emit_host(unit, plan, launchings, is_timed)
         host = machine.compile(_llvm_ir(unit), effort=0)
     return Program(tuple(plans), (host, *(image.result() for image in images)))
 

@@ -31,6 +31,7 @@ class Place:
     offset: Size | None = None
     is_input: bool = False
     padded: bool = False  # Whether whole vectors may be accessed, beyond the last lane.
+    spare: Reg | None = None  # If it may be empty, what a load reads where its guard is false.
 
 
 @dataclass(frozen=True)
@@ -172,8 +173,9 @@ class Evaluator:
     def read(self, place: Place, offset: Size, guard: Reg | None = None) -> Reg:
         code, pointer = self.code, self.pointer(place, offset)
         if not self._moves(offset):
-            if guard:  # Even an empty tensor has a first element that can be read.
-                pointer = code.select(code.any_lane(self._masked(guard)), pointer, place.pointer)
+            if guard:
+                is_needed = code.any_lane(self._masked(guard))
+                pointer = code.select(is_needed, pointer, place.spare or place.pointer)
             return code.load(pointer, place.element, constant=place.is_input)
         mask = self._masked(guard) if guard else None if place.padded else self.lanes.mask
         mask = mask and code.spread(mask, self.lanes.width)

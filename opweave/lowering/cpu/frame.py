@@ -7,7 +7,7 @@ the inputs and outputs, then the dims.
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opweave import dims
@@ -15,8 +15,9 @@ from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dims import Atom, Size
 from opweave.lowering.arithmetic import combine, memory_type, multiply_add
 from opweave.lowering.builder import POINTER, Reg, Word, bytes_of
-from opweave.lowering.cpu.code import Code
+from opweave.lowering.cpu.code import LINE, Code
 from opweave.lowering.cpu.evaluate import Evaluator, Lanes, Place
+from opweave.lowering.cpu.transpose import TRANSPOSE
 from opweave.lowering.steps import is_contraction, is_long
 from opweave.passes.kernel import Kernel, Stage, extent_of
 from opweave.runtime.machine import Machine
@@ -42,9 +43,11 @@ class Launching:
 class Frame:
     """One kernel function under construction."""
 
+    code_type = Code
+
     def __init__(self, module: Any, name: str, kernel: Kernel, machine: Machine) -> None:
         self.kernel, self.machine = kernel, machine
-        self.code = code = Code(module, name, KERNEL_INPUTS)
+        self.code = code = self.code_type(module, name, KERNEL_INPUTS)
         self.args, self.begin, self.end, self._scratch = code.args
         memories = [*kernel.inputs, *kernel.outputs]
         self.places: dict[Memory | Scalar, Place] = {
@@ -63,6 +66,15 @@ class Frame:
         self.task_count: Size = 1
         self.scratch_bytes: Size = 0
         self.failure = code.variable(0)
+        self._add_spares()
+
+    def _add_spares(self) -> None:
+        """A load whose guard is false reads the first element, which an empty tensor lacks."""
+        guarded = (x.detail for stage in self.kernel.stages for x in stage.loads() if x.args)
+        for memory in dict.fromkeys(guarded):
+            if not dims.is_nonnegative(dims.product(memory.shape) - 1):
+                self.code.store(0, spare := self.scratch(1, "i64"))
+                self.places[memory] = replace(self.places[memory], spare=spare)
 
     def at(self, lanes: Lanes = Lanes()) -> Evaluator:  # noqa: B008
         """An evaluator for the point that the open loops are at."""
@@ -74,10 +86,16 @@ class Frame:
     def scratch(self, count: Size, element: str) -> Reg:
         """Memory for the running thread alone."""
         if isinstance(count, int) and count * bytes_of(element) <= STACK_BYTES:
-            return self.code.stack(max(count, 1), element, alignment=64)
+            return self.code.stack(max(count, 1), element, alignment=LINE)
+        return self.take_scratch(dims.ceil_divide(count * bytes_of(element), LINE))
+
+    def take_scratch(self, lines: Size) -> Reg:
         start = self.code.offset(self._scratch, self.size(self.scratch_bytes), "i8")
-        self.scratch_bytes += dims.ceil_divide(count * bytes_of(element), 64) * 64
+        self.scratch_bytes += lines * LINE
         return start
+
+    def transpose(self, *arguments: Word) -> None:
+        self.code.call(TRANSPOSE, *arguments)
 
     @contextmanager
     def tasks(self, loops: Sequence[Loop]) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The checking mode, in which a kernel that leaves a tensor crashes and unset memory reads as NaN.
+"""The checking mode, in which a kernel may neither leave a tensor nor read unset memory.
 
 Moving each tensor to pages of its own would hide faults in how the plan shares memory. So a launch
 is rehearsed on guarded copies of its tensors, and then runs where the plan says.
@@ -13,6 +13,7 @@ from opweave.lowering.cpu.allocator import HEADER_BYTES, RELEASE, RESERVE, mark_
 from opweave.lowering.cpu.code import Code
 from opweave.lowering.cpu.frame import KERNEL_INPUTS, Launching
 from opweave.lowering.cpu.host import Host
+from opweave.lowering.cpu.shadows import Shadows, emit_shadows
 from opweave.passes.kernel import Kernel
 from opweave.runtime import plan
 from opweave.runtime.abi import OUT_OF_MEMORY, kernel_symbol
@@ -116,21 +117,32 @@ def _emit_rehearse(module: Any) -> None:
 def emit_guards(module: Any) -> None:
     _emit_reserve(module)
     _emit_rehearse(module)
+    emit_shadows(module)
 
 
 class GuardedHost(Host):
-    """Needs `emit_guards` in its module."""
+    """Needs `emit_guards` in its module. A launch's last failure is for a read of unset memory."""
 
     def __init__(
         self,
         module: Any,
         program: plan.Plan,
         launchings: Mapping[str, Launching],
+        twins: Mapping[str, Launching],
         kernels: Mapping[str, Kernel],
         timed: bool,
     ) -> None:
         super().__init__(module, program, launchings, timed)
         self.small_arena, self.definitions = None, kernels
+        self.shadows = Shadows(self, twins)
+
+    def take(self, step: plan.Step) -> bool:
+        self.shadows.follow(step)
+        return super().take(step)
+
+    def release_temporaries(self) -> None:
+        super().release_temporaries()
+        self.shadows.release()
 
     def reserve(self, slot: Reg, size: Word) -> Reg:
         return self.code.call(_RESERVE_GUARDED, slot, size, returns="i1")
@@ -152,6 +164,8 @@ class GuardedHost(Host):
         fits &= code.call(RESERVE, self.scratch, scratch * thread_count(), returns="i1")
         self.fail_unless(fits, OUT_OF_MEMORY)
         with code.when(fits):
+            self.status.set(self.shadows.try_out(step, kernel, words, lengths))
+        with code.when(self.status.get().eq(0)):
             _poison(code, code.load(self.scratch, POINTER), scratch * thread_count())
             for number, size in zip(step.memories[inputs:], sizes[inputs:], strict=True):
                 # What an earlier value left there must not pass for a result. A buffer is spared,

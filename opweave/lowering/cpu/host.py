@@ -140,12 +140,15 @@ class Host:
         for first in remaining:
             with self.code.when(self.status.get().eq(0)):
                 for step in itertools.chain([first], remaining):
-                    if self.step(step):
+                    if self.take(step):
                         break
+
+    def take(self, step: plan.Step) -> bool:
+        """Emits a step, and returns whether it can fail."""
+        return self.step(step)
 
     @functools.singledispatchmethod
     def step(self, step: Any) -> bool:
-        """Emits a step, and returns whether it can fail."""
         raise NotImplementedError(step)
 
     @step.register
@@ -272,6 +275,10 @@ class Host:
     def _is_true(self, memory: int) -> Reg:
         return self.code.load(self.address(memory), "i8").ne(0)
 
+    def release_temporaries(self) -> None:
+        with self.code.loop(0, self.block_count) as block:
+            self.code.call(RELEASE, self.code.field(self.blocks, block, POINTER))
+
     def emit(self) -> None:
         code, result_slots = (
             self.code,
@@ -285,8 +292,7 @@ class Host:
             arena_bytes = min(self.plan.arena_bytes, 2**60)
             self.fail_unless(self.reserve(self.arena, arena_bytes), OUT_OF_MEMORY)
         self.run(self.plan.steps)
-        with code.loop(0, self.block_count) as block:
-            code.call(RELEASE, code.field(self.blocks, block, POINTER))
+        self.release_temporaries()
         with code.when(self.status.get().eq(0)) as otherwise:
             for slot, layout in zip(result_slots, self.plan.outputs, strict=True):
                 for axis, size in enumerate(layout.shape):

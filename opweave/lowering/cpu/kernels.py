@@ -51,12 +51,14 @@ def _cost(kernel: Kernel, lane: Loop, machine: Machine) -> float:
     return (cost * -(-extent // machine.lanes) + folds + 4) / extent
 
 
-def emit_kernel(module: Any, name: str, kernel: Kernel, machine: Machine) -> Launching:
+def emit_kernel(
+    module: Any, name: str, kernel: Kernel, machine: Machine, frame_type: type[Frame] = Frame
+) -> Launching:
     kernel = expand_math(normalize(kernel))
     uses_f16 = any(node.dtype is DType.float16 for stage in kernel.stages for node in stage.nodes)
     if uses_f16 and machine.is_x86 and "+f16c" not in machine.features:
         raise DeviceError("this CPU has no F16C instructions, so it cannot compute with f16")
-    frame, kind = Frame(module, name, kernel, machine), kernel.stages[0].kind
+    frame, kind = frame_type(module, name, kernel, machine), kernel.stages[0].kind
     inner = {loop for stage in kernel.stages for loop in stage.inner}
     outer = [loop for loop in kernel.loops if loop not in inner]
     choices = outer if kind == "scatter" else kernel.loops

@@ -109,10 +109,12 @@ class _Product:
             totals = [code.variable(0, "f32", width) for _ in rows]
             with frame.loops(self.stage.inner, ranges):
                 self._add_terms(rows, totals)
-            for i, total in enumerate(totals):
-                sums, own = self._sums(top + i), total.get()
-                added = code.apply("arith.addf", code.load(sums, "f32", width), own)
-                code.store(code.select(is_first, own, added), sums)
+            places = [self._sums(top + i) for i in range(HEIGHT)]
+            with code.when(~is_first):
+                for sums, total in zip(places, totals, strict=True):
+                    total.set(code.apply("arith.addf", code.load(sums, "f32", width), total.get()))
+            for sums, total in zip(places, totals, strict=True):
+                code.store(total.get(), sums)
 
     def _steps(self, unrolled: bool) -> Iterator[None]:
         """With a single row, decoding is most of the work, and constant shifts shorten it."""

@@ -1,7 +1,8 @@
 """A tile: a run of positions of one loop, as vector lanes, while the other loops are walked.
 
 Elementwise kernels, column reductions, scatters, contractions and attention are all sweeps of a
-tile. Its temporaries are rows of `block` lanes in scratch memory.
+tile. Its temporaries are rows of `block` lanes in scratch memory. They are read without masks, so
+whatever writes a row of the last tile also gives a value to each spare lane that will be read.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,6 @@ from opweave.lowering.arithmetic import combine
 from opweave.lowering.builder import Reg, Word
 from opweave.lowering.cpu.evaluate import Lanes, Place
 from opweave.lowering.cpu.frame import DEPTH, EXACT_TERMS, Frame, Ranges, sum_type, vector_width
-from opweave.lowering.cpu.transpose import TRANSPOSE
 from opweave.lowering.loops import new_loop, stride
 from opweave.lowering.steps import Step, is_long, is_multiple, last_reads, steps_of
 from opweave.passes.kernel import Stage, extent_of, offset_of
@@ -44,6 +44,7 @@ class Tile:
         self.frame, self.code, self.lane, self.block = frame, frame.code, lane, block
         self.blocks = new_loop(frame.kernel, dims.ceil_divide(lane.extent, block), 10)
         self.first: Size = 0 if self.blocks.extent == 1 else self.blocks.dim * block
+        self.widest_read = block  # The lanes of a row that are read together, at most.
 
     def span(self) -> tuple[Any, Any]:
         """The lanes' first position, and the one after their last."""
@@ -59,6 +60,8 @@ class Tile:
     def keep_temporaries(self, steps: Sequence[Step]) -> None:
         """Gives memory to what later steps read, reusing that of temporaries that are done."""
         kept, live = last_reads(steps), list[tuple[Any, Memory]]()
+        if not any(step.contracts for step in steps):
+            self.widest_read = max(self.width_for(step.stages) for step in steps)
         for position, step in enumerate(steps):
             for stage in (stage for stage in step.stages if stage.target in kept):
                 loops = [loop for loop in step.loops if loop not in stage.inner]
@@ -96,6 +99,7 @@ class Tile:
         staged = self._transposed(step)
         row = step.loops[-1] if step.loops else None
         height = STAGED_ROWS if staged else STREAMS if self.block > 4 * width else EXACT_TERMS // 4
+        self._clear_unswept(step, ranges, width)
         in_passes = row and (staged or (reductions and is_long(extent_of(step.loops), 4 * STREAMS)))
         if not in_passes or row is None:
             self._pass(step, step.loops, ranges, width, accumulate=False)
@@ -114,6 +118,8 @@ class Tile:
             for key, offset in staged.items():
                 memory = key.detail if isinstance(key, Scalar) else key
                 frame.places[key] = self.rows(height, row.dim - top.dim, outside[memory].element)
+                if isinstance(key, Scalar):
+                    self._clear_tail(frame.places[key], {row: (start, stop)}, width)
                 copies.append(
                     (outside[memory], offset, frame.places[key].pointer, isinstance(key, Scalar))
                 )
@@ -122,6 +128,38 @@ class Tile:
             self._copy_transposed([c for c in copies if not c[3]], row, start, stop)
             frame.places.clear()
             frame.places.update(outside)
+
+    def _clear_unswept(self, step: Step, ranges: Ranges, width: int) -> None:
+        """Zeroes the lanes of a step's temporaries that its vectors miss, and wider ones read."""
+        extent, wider = self.lane.extent, self.widest_read
+        swept = dims.ceil_divide(extent, width) * width
+        if width >= wider or is_multiple(swept, wider):
+            return
+        for stage in step.stages:
+            if (place := self.frame.places.get(stage.target)) and place.padded:
+                _, stop = self.span()
+                low, high = ((stop + n - 1) // n * n for n in (width, wider))
+                loops = [loop for loop in step.loops if loop not in stage.inner]
+                self._clear(place, loops, ranges, low, high, width)
+
+    def _clear_tail(self, place: Place, rows: Ranges, width: int) -> None:
+        """Zeroes the last vector of each row, if a copy of the tile's lanes will not fill it."""
+        if not is_multiple(self.lane.extent, width):
+            _, stop = self.span()
+            self._clear(place, list(rows), rows, stop - stop % width, stop, width)
+
+    def _clear(
+        self, place: Place, loops: Sequence[Loop], ranges: Ranges, low: Word, high: Word, width: int
+    ) -> None:
+        frame, code = self.frame, self.code
+        assert place.offset is not None
+        with (
+            code.when(code.word(low) < high),
+            frame.loops(loops, ranges),
+            code.loop(low, high, width) as frame.values[self.lane],
+        ):
+            zeros = code.constant(0, place.element, width)
+            code.store(zeros, frame.at().pointer(place, place.offset))
 
     def _pass(
         self, step: Step, loops: Sequence[Loop], ranges: Ranges, width: int, accumulate: bool
@@ -182,9 +220,9 @@ class Tile:
             at = self.frame.at()
             outside = at.pointer(place, offset), at.index(cast(Size, stride(offset, self.lane)))
             if inward:
-                self.code.call(TRANSPOSE, *outside, rows, self.block, last - first, stop - start)
+                self.frame.transpose(*outside, rows, self.block, last - first, stop - start)
             else:
-                self.code.call(TRANSPOSE, rows, self.block, *outside, stop - start, last - first)
+                self.frame.transpose(rows, self.block, *outside, stop - start, last - first)
 
 
 def schedule_tiles(frame: Frame, outer: Sequence[Loop], lane: Loop) -> None:

@@ -1,5 +1,6 @@
 """The transposition of 32-bit elements that kernels share, done in registers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from opweave.lowering.builder import POINTER, Reg
@@ -23,13 +24,9 @@ def _turn(code: Code, vectors: list[Reg]) -> list[Reg]:
     return vectors
 
 
-def emit_transpose(module: Any, machine: Machine) -> None:
+def transpose(code: Code, side: int, arguments: Sequence[Reg]) -> None:
     """`target[c * target_stride + r] = source[r * source_stride + c]`, for `rows` and `columns`."""
-    code, side = (
-        Code(module, TRANSPOSE, [POINTER, "i64", POINTER, "i64", "i64", "i64"]),
-        machine.lanes,
-    )
-    source, source_stride, target, target_stride, rows, columns = code.args
+    source, source_stride, target, target_stride, rows, columns = arguments
     with code.loop(0, rows, side) as row, code.loop(0, columns, side) as column:
         reading = code.offset(source, row * source_stride + column, "f32")
         writing = code.offset(target, column * target_stride + row, "f32")
@@ -48,4 +45,9 @@ def emit_transpose(module: Any, machine: Machine) -> None:
                     code.offset(code.offset(reading, i, "f32"), places, "f32"), "f32", mask=mask
                 )
                 code.store(gathered, code.offset(writing, target_stride * i, "f32"), mask)
+
+
+def emit_transpose(module: Any, machine: Machine) -> None:
+    code = Code(module, TRANSPOSE, [POINTER, "i64", POINTER, "i64", "i64", "i64"])
+    transpose(code, machine.lanes, code.args)
     code.finish()
