@@ -11,8 +11,10 @@ from numpy.testing import assert_array_equal
 
 from opweave import dsl
 from opweave.dsl import ops
+from opweave.errors import CheckError
 from opweave.lowering.cpu.evaluate import Evaluator
 from opweave.lowering.cpu.frame import Frame
+from opweave.lowering.cpu.tile import Tile
 
 X = np.arange(5 * 37, dtype=np.float32).reshape(5, 37) % 7
 
@@ -74,6 +76,47 @@ def test_an_element_that_no_kernel_wrote_is_nan(monkeypatch):
     finish = Frame.finish
     monkeypatch.setattr(Frame, "finish", lambda frame: replace(finish(frame), tasks=0))
     assert np.isnan(dsl.graph(lambda x: x + 1)(X)).all()
+
+
+def test_a_kernel_that_reads_such_an_element_raises(monkeypatch):
+    finish = Frame.finish
+
+    def first_does_nothing(frame):
+        return replace(finish(frame), tasks=0) if frame.kernel.flops > X.size * 4 else finish(frame)
+
+    monkeypatch.setattr(Frame, "finish", first_does_nothing)
+    with pytest.raises(CheckError, match="reads memory that nothing wrote"):
+        dsl.graph(lambda x: ops.cumsum(x @ x.T, 0))(X)
+
+
+SPARE_LANES = {
+    "one query": (ops.attention, [(2, 1, 64), (2, 70, 64), (2, 70, 64)]),
+    "a few queries": (ops.attention, [(2, 19, 16), (2, 33, 16), (2, 33, 16)]),
+    "narrow product": (lambda x, w: x @ w.T, [(100, 48), (8, 48)]),
+    "transpose": (lambda x: ops.sum(x.T * x.T, 0), [(37, 45)]),
+}
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+@pytest.mark.parametrize(("f", "shapes"), SPARE_LANES.values(), ids=SPARE_LANES)
+def test_spare_lanes_are_written_before_they_are_read(f, shapes, is_symbolic, monkeypatch):
+    def run():
+        named = [[*s[:-2], f"n{s[-2]}", s[-1]] for s in shapes]
+        inputs = [dsl.TensorType("f32", shape) for shape in (named if is_symbolic else shapes)]
+        return dsl.graph(f, inputs=inputs)(*(np.ones(shape, np.float32) for shape in shapes))
+
+    checked = run()
+    monkeypatch.setenv("OPWEAVE_CHECK_MEMORY", "0")
+    assert_array_equal(checked, run())
+
+
+@pytest.mark.parametrize("name", ["one query", "narrow product"])
+def test_spare_lanes_that_are_left_unset_are_found(name, monkeypatch):
+    f, shapes = SPARE_LANES[name]
+    monkeypatch.setattr(Tile, "_clear", lambda *args: None)
+    inputs = [dsl.TensorType("f32", [*s[:-2], f"n{s[-2]}", s[-1]]) for s in shapes]
+    with pytest.raises(CheckError, match="reads memory that nothing wrote"):
+        dsl.graph(f, inputs=inputs)(*(np.ones(shape, np.float32) for shape in shapes))
 
 
 def test_another_setting_is_refused(monkeypatch):

@@ -242,7 +242,7 @@ def test_a_bad_command_line(opt, argv, message):
         (GOOD.replace('"ow.exp"(%b)', "ow.exp %b"), "in.mlir:4:8: error: ow ops have only"),
         (GOOD + GOOD, "in.mlir:7:1: error: redefinition of symbol"),
         ("\n" + GOOD.replace("2xf32", '?xf32, ["2 * n"]'), "in.mlir:2:1: error: the dim n"),
-        ("\n" + ARITHMETIC.replace("{", "attributes {ow.kernel} {"), "in.mlir:2: error: @two is"),
+        ("\n" + ARITHMETIC.replace("{", "attributes {ow.kernel} {"), "in.mlir:2:1: error: opweave"),
     ],
     ids=["cut", "binary", "custom form", "twice", "unbound dim", "bad kernel"],
 )

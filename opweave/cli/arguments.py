@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from opweave.cli import diagnostics, pipelines
-from opweave.cli.diagnostics import DiagnosedError, Place
+from opweave.cli.diagnostics import DiagnosedError
 from opweave.dialect import mlir
+from opweave.dialect.foreign import Place
 from opweave.lowering import stages
 from opweave.lowering.gpu import backend
 from opweave.passes.registry import PASSES

@@ -5,23 +5,11 @@ import traceback
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from opweave import errors
 from opweave.dialect import mlir
-from opweave.dialect.mlir import ir
-
-UNNAMED = "-"  # What MLIR calls text that it was given as a string.
-
-
-class Place(NamedTuple):
-    file: str
-    line: int = 0
-    column: int = 0
-
-    def __str__(self) -> str:
-        return ":".join(str(part) for part in self if part)
-
+from opweave.dialect.foreign import Place, place_of
 
 TOOL = Place("opt-tool")
 
@@ -46,21 +34,6 @@ class DiagnosedError(Exception):
 
 def has_errors(found: Collection[Diagnostic]) -> bool:
     return any(diagnostic.severity == "error" for diagnostic in found)
-
-
-def place_of(location: Any, default: Place) -> Place:
-    """The first line that an MLIR location names."""
-    if isinstance(location, ir.FileLineColLoc):
-        file = default.file if location.filename == UNNAMED else location.filename
-        return Place(file, location.start_line or default.line, location.start_col)
-    if isinstance(location, ir.NameLoc):
-        return place_of(location.child_loc, default)
-    if isinstance(location, ir.CallSiteLoc):
-        return place_of(location.callee, place_of(location.caller, default))
-    if isinstance(location, ir.FusedLoc):
-        for part in reversed(location.locations):
-            default = place_of(part, default)
-    return default
 
 
 @contextmanager

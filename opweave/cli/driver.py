@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from opweave.cli import arguments, diagnostics, expectations, files
-from opweave.cli.diagnostics import DiagnosedError, Diagnostic, Place
+from opweave.cli.diagnostics import DiagnosedError, Diagnostic
 from opweave.cli.files import Part
 from opweave.cli.pipelines import Step
-from opweave.dialect import convert, mlir, registration
+from opweave.dialect import convert, foreign, mlir, registration
+from opweave.dialect.foreign import Place
 from opweave.dialect.mlir import ir
-from opweave.errors import OpweaveError
+from opweave.errors import IRError, OpweaveError
 
 
 class _StoppedError(Exception):
@@ -25,7 +26,7 @@ def _parse(part: Part) -> Any:
     """A module whose locations name the file, which MLIR does not know when it parses a string."""
 
     def named(location: Any) -> Any:
-        if isinstance(location, ir.FileLineColLoc) and location.filename == diagnostics.UNNAMED:
+        if isinstance(location, ir.FileLineColLoc) and location.filename == foreign.UNNAMED:
             return ir.Location.file(part.file, location.start_line, location.start_col)
         return location
 
@@ -50,9 +51,23 @@ def _check_functions(module: Any, default: Place) -> None:
             except convert.ForeignOpError:
                 continue
             except OpweaveError as error:
-                place = diagnostics.place_of(op.location, default)
+                place = foreign.place_of(op.location, default)
                 found = diagnostics.from_exception(error, "verifying", place)
                 raise DiagnosedError(found.message, found.place) from None
+
+
+@contextmanager
+def _with_columns(module: Any) -> Iterator[None]:
+    """The passes' view of an op has only its line, so this finds the op that an error blames."""
+    try:
+        yield
+    except IRError as error:
+        for op in foreign.ops_in(module.operation):
+            if op.name.startswith("ow.") and convert.to_source(op.location) == error.source:
+                raise IRError(
+                    foreign.placed(op, f"{error.message}\n{error.hint}".strip())
+                ) from None
+        raise
 
 
 class _Session:
@@ -76,7 +91,8 @@ class _Session:
 
     def _run(self, step: Step, module: Any, part: Part, found: list[Diagnostic]) -> Any:
         with self._activity(step.name, part, found):
-            module = step.run(module)
+            with _with_columns(module):
+                module = step.run(module)
             if not isinstance(module, ir.Module):
                 kind = type(module).__name__
                 message = f"{step.name} must return a Module or None, not a {kind}"

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from opweave.cli.diagnostics import DiagnosedError, Diagnostic, Place
+from opweave.cli.diagnostics import DiagnosedError, Diagnostic
+from opweave.dialect.foreign import Place
 
 _COMMENT = re.compile(
     r"expected-(?P<severity>error|warning|remark|note)(?P<regex>-re)? *"

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from opweave.cli.diagnostics import DiagnosedError, Place
+from opweave.cli.diagnostics import DiagnosedError
+from opweave.dialect.foreign import Place
 from opweave.runtime.atomic import replacing
 
 SEPARATOR = "// -----\n"

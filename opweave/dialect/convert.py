@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opweave.devices import DeviceRef
-from opweave.dialect import mlir, types
+from opweave.dialect import foreign, mlir, types
 from opweave.dialect.definition import DEFINITIONS, Definition
 from opweave.dialect.graph import Block, Function, Op, WeightSource
 from opweave.dialect.mlir import ir
@@ -197,6 +197,18 @@ class ForeignOpError(IRError):
     """A function holds an op from another dialect, so it is not for the `ow` passes."""
 
 
+def _foreign(op: Any, reason: str) -> ForeignOpError:
+    """It blames an op of another dialect inside `op`, or else `op` itself for `reason`."""
+    found = foreign.culprit(op)
+    if found != op.operation:
+        reason = f"{found.name} is not an ow op, and opweave compiles no other dialect"
+    return ForeignOpError(foreign.placed(found, reason))
+
+
+def is_kernel(op: Any) -> bool:
+    return "ow.kernel" in op.attributes
+
+
 def read_attributes(
     definition: Definition[Any], op: Any, operands: Sequence[Value]
 ) -> dict[str, Any]:
@@ -208,11 +220,14 @@ def read_attributes(
 def read_function(op: Any) -> Function:
     """The view of a verified `func.func`."""
     if op.operation.name != "func.func" or len(op.regions[0].blocks) != 1:
-        raise ForeignOpError("expected a function of one block", source=to_source(op.location))
+        raise _foreign(
+            op, f"expected a function with a body of one block, not this {op.operation.name}"
+        )
     try:
         body = _read_block(op.regions[0].blocks[0], {})
-    except DTypeError as error:  # Only arguments get this far with a type that is not ours.
-        raise ForeignOpError(error.message, source=to_source(op.location)) from None
+    except (ForeignOpError, DTypeError, ShapeError) as error:
+        # Only arguments get this far with a type that is not ours.
+        raise _foreign(op, error.message) from None
     described = op.attributes["arg_attrs"] if "arg_attrs" in op.attributes else []
     weights: dict[Value, WeightSource] = {}
     for argument, found in zip(body.args, described, strict=False):
@@ -230,12 +245,12 @@ def _read_block(source: Any, values: dict[Any, Value]) -> Block:
     ops = [op.operation for op in source.operations]
     for op in ops:
         if not op.name.startswith("ow.") and op.name != "func.return":
-            raise ForeignOpError(f"{op.name} is not an ow op", source=to_source(op.location))
+            raise ForeignOpError(f"{op.name} is not an ow op")
     block = Block([types.from_mlir(argument.type) for argument in source.arguments])
     values.update(zip(source.arguments, block.args, strict=True))
     for op in ops[:-1]:
         if (definition := DEFINITIONS.get(op.name[3:])) is None:
-            raise IRError(f"{op.name} is allowed only in a kernel", source=to_source(op.location))
+            raise IRError(foreign.placed(op, f"{op.name} is allowed only in a kernel"))
         operands = [values[operand] for operand in op.operands]
         regions = [_read_block(region.blocks[0], values) for region in op.regions]
         results = list(op.results)

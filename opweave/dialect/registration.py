@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opweave import dims
-from opweave.dialect import convert, graph, mlir, screening, types
+from opweave.dialect import convert, foreign, graph, mlir, screening, types
 from opweave.dialect.definition import DEFINITIONS, Definition
 from opweave.dialect.graph import Block, Function
 from opweave.dialect.mlir import ir
@@ -191,7 +191,12 @@ def parse(text: str, file: str = "<string>") -> Any:
     text = text.removeprefix("\N{BYTE ORDER MARK}")
     screening.screen(text, file)
     try:
-        return ir.Module.parse(text)
+        module = ir.Module.parse(text)
     except ir.MLIRError as error:
         found = [message for _, message in diagnostics(error, file)]
         raise IRError("\n".join(found) or f"{file}: error: {error.message}") from None
+    # MLIR does not know the file of a string, so the places of ops take it from their module.
+    place = foreign.place_of(module.operation.location, foreign.Place(file))
+    name = place.file.encode(errors="replace").decode()
+    module.operation.location = ir.Location.file(name, place.line, place.column)
+    return module

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+from opweave.dialect.convert import is_kernel
 from opweave.dialect.mlir import ir
 from opweave.dialect.scalar import Rewriter, Scalar
 from opweave.lowering.elementary import EXPANSIONS
-from opweave.lowering.linalg.reader import is_kernel, read_kernel
+from opweave.lowering.linalg.reader import read_kernel
 from opweave.lowering.linalg.writer import write_kernel
 from opweave.passes.kernel import Kernel
-from opweave.passes.registry import module_like, register_pass
+from opweave.passes.registry import module_like, read_or_keep, register_pass
 
 
 def _expand(node: Scalar) -> Scalar:
@@ -27,7 +28,9 @@ def _(module: Any) -> Any:
     result = module_like(module)
     for op in module.body.operations:
         if is_kernel(op):
-            write_kernel(result, op.attributes["sym_name"].value, expand_math(read_kernel(op)))
+            kernel = expand_math(read_kernel(op))
+            write_kernel(result, op.attributes["sym_name"].value, kernel)
         else:
+            read_or_keep(op, compiles=True)
             op.operation.clone(ip=ir.InsertionPoint(result.body))
     return result

@@ -18,9 +18,11 @@ from opweave.dialect.value import Value
 from opweave.errors import IRError, Source
 from opweave.lowering import storage
 from opweave.lowering.blanks import is_read_unfilled
-from opweave.lowering.linalg.reader import is_kernel, read_kernel
+from opweave.lowering.linalg.reader import read_kernel
+from opweave.lowering.linalg.scalars import signless
 from opweave.lowering.storage import Storage
 from opweave.passes.kernel import Kernel, address
+from opweave.passes.registry import read_or_keep
 from opweave.passes.roots import ALIASES
 from opweave.runtime import plan
 from opweave.runtime.checking import checks_memory
@@ -43,6 +45,18 @@ def _base(x: Value) -> Value:
     while x.op and x.op.definition in ALIASES:
         x = x.op.operands[0]
     return x
+
+
+def _fits(launch: Op, kernel: Kernel) -> bool:
+    """A result may have another shape than the kernel gives it, with as many elements."""
+    return (
+        [(signless(x.dtype), *x.shape) for x in launch.operands]
+        == [(x.dtype, *x.shape) for x in kernel.inputs]
+        and [(signless(x.dtype), x.type.size) for x in launch.results]
+        == [(x.dtype, dims.product(x.shape)) for x in kernel.outputs]
+        and [*launch.sizes] == [*map(dims.symbol, kernel.sizes)]
+        and all(n < len(launch.failures) for stage in kernel.stages for _, n in stage.checks)
+    )
 
 
 def _may_overwrite(kernel: Kernel, operand: int, result: int) -> bool:
@@ -133,10 +147,9 @@ class _BlockPlanner:
 
     def _kernel(self, op: Op) -> Kernel:
         kernel = self.shared.kernels.get(op.kernel)
-        found = [(x.dtype.bits, x.type.size) for x in (*op.operands, *op.results)]
-        memories = [*kernel.inputs, *kernel.outputs] if kernel else []
-        if not kernel or found != [(m.dtype.bits, dims.product(m.shape)) for m in memories]:
-            raise IRError(f"there is no kernel {op.kernel!r} for these operands", source=op.source)
+        if not kernel or not _fits(op, kernel):
+            message = f"there is no kernel {op.kernel!r} for these types, sizes and failures"
+            raise IRError(message, source=op.source)
         return kernel
 
     def home(self, x: Value) -> Storage:
@@ -442,11 +455,11 @@ def read_module(module: Any) -> tuple[dict[str, Kernel], list[plan.Plan], list[A
     """A module's kernels, the plans of its `ow` functions, and whatever else is in it."""
     kernels, functions, others = {}, [], []
     for op in module.body.operations:
-        if is_kernel(op):
-            kernels[op.attributes["sym_name"].value] = read_kernel(op)
-            continue
-        try:
-            functions.append(convert.read_function(op))
-        except convert.ForeignOpError:
+        if convert.is_kernel(op):
+            kernel = read_kernel(op)
+            kernels[op.attributes["sym_name"].value] = kernel
+        elif function := read_or_keep(op, compiles=True):
+            functions.append(function)
+        else:
             others.append(op)
     return kernels, [plan_function(function, kernels) for function in functions], others

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from opweave.dialect import convert, mlir, registration
+from opweave.dialect import convert, foreign, mlir, registration
 from opweave.dialect.graph import Function
 from opweave.dialect.mlir import ir
 from opweave.errors import ArgumentError
@@ -65,14 +65,27 @@ def module_like(module: Any) -> Any:
     return result
 
 
-def rewrite_functions(module: Any, rewrite: Callable[[Function], Sequence[Function]]) -> Any:
+def read_or_keep(op: Any, compiles: bool) -> Function | None:
+    """An `ow` function, or None for what a pass leaves as it is.
+
+    A pass that `compiles` may leave only kernels, and code that is lowered already.
+    """
+    try:
+        return None if convert.is_kernel(op) else convert.read_function(op)
+    except convert.ForeignOpError:
+        if compiles and not foreign.is_low_level(op):
+            raise
+        return None
+
+
+def rewrite_functions(
+    module: Any, rewrite: Callable[[Function], Sequence[Function]], compiles: bool = False
+) -> Any:
     """A new module with each `ow` function replaced. Everything else is carried over."""
     result = module_like(module)
     written = set()
     for op in module.body.operations:
-        try:
-            function = convert.read_function(op)
-        except convert.ForeignOpError:
+        if (function := read_or_keep(op, compiles)) is None:
             op.operation.clone(ip=ir.InsertionPoint(result.body))
             continue
         registration.check_symbols(function)
@@ -97,7 +110,7 @@ def function_pass(name: str) -> Callable[[Run], Run]:
                 made = rewrite(function, **options)
                 return made if isinstance(made, list) else [made]
 
-            return rewrite_functions(module, each)
+            return rewrite_functions(module, each, compiles=name == "fuse")
 
         return rewrite
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from opweave.dialect import mlir
+from opweave.dialect import foreign, mlir
 from opweave.dialect.mlir import ir
 from opweave.lowering.cpu.allocator import emit_allocator
 from opweave.lowering.cpu.call import emit_call
@@ -49,10 +49,16 @@ def to_vector(module: Any) -> Any:
     return result
 
 
-@register_pass("to-llvm")
 def to_llvm(module: Any) -> None:
-    """Convert scf and vector code to the LLVM dialect."""
     mlir.run_pipeline(module, _TO_LLVM)
+
+
+@register_pass("to-llvm")
+def _(module: Any) -> None:
+    """Convert scf and vector code to the LLVM dialect."""
+    foreign.require_low_level(module, "to-llvm")
+    to_llvm(module)
+    foreign.require_converted(module, "to-llvm", ["llvm", "builtin.module"])
 
 
 def _llvm_ir(module: Any) -> str:

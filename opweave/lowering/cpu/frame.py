@@ -43,7 +43,7 @@ class Launching:
 class Frame:
     """One kernel function under construction."""
 
-    code_type = Code
+    code_type: type[Code] = Code
 
     def __init__(self, module: Any, name: str, kernel: Kernel, machine: Machine) -> None:
         self.kernel, self.machine = kernel, machine
@@ -70,9 +70,11 @@ class Frame:
 
     def _add_spares(self) -> None:
         """A load whose guard is false reads the first element, which an empty tensor lacks."""
-        guarded = (x.detail for stage in self.kernel.stages for x in stage.loads() if x.args)
-        for memory in dict.fromkeys(guarded):
-            if not dims.is_nonnegative(dims.product(memory.shape) - 1):
+        stages = self.kernel.stages
+        guarded = ((x.detail, extent_of(s.loops)) for s in stages for x in s.loads() if x.args)
+        for memory, points in dict.fromkeys(guarded):
+            # A size that divides the number of points is not 0 when there is one.
+            if any(not isinstance(n, int) and dims.divide(points, n)[1] != 0 for n in memory.shape):
                 self.code.store(0, spare := self.scratch(1, "i64"))
                 self.places[memory] = replace(self.places[memory], spare=spare)
 

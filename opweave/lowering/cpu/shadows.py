@@ -1,6 +1,6 @@
 """For the checking mode: which bytes of a plan's memory are written, and runs of kernels' twins.
 
-The *state* of a tensor is `_WRITTEN`, `_UNSET`, or the address of a shadow byte for each of its own.
+The *state* of a tensor is `_WRITTEN`, `_UNSET`, or the address of a shadow for each of its bytes.
 """
 
 from collections.abc import Mapping

@@ -4,7 +4,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from opweave.dialect import mlir
+from opweave.dialect import foreign, mlir
 from opweave.dialect.mlir import ir
 from opweave.errors import ArgumentError
 from opweave.lowering.cpu.backend import compile_plans
@@ -36,13 +36,17 @@ def to_gpu(module: Any, target: str = "vulkan") -> Any:
 @register_pass("to-spirv")
 def to_spirv(module: Any) -> None:
     """Convert the gpu dialect to SPIR-V."""
+    foreign.require_low_level(module, "to-spirv")
     spirv.to_spirv(module)
+    foreign.require_converted(module, "to-spirv", ["spirv", "gpu.module"])
 
 
 @register_pass("to-nvvm")
 def to_nvvm(module: Any) -> None:
     """Convert the gpu dialect to NVVM and the LLVM dialect."""
+    foreign.require_low_level(module, "to-nvvm")
     cuda.to_nvvm(module)
+    foreign.require_converted(module, "to-nvvm", ["llvm", "nvvm", "gpu.module"])
 
 
 def images_of(module: Any, target: Target, compilers: Executor) -> list[Future[bytes]]:

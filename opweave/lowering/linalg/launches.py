@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from opweave import dims
-from opweave.dialect import graph, ops
+from opweave.dialect import convert, graph, ops
 from opweave.dialect.cloning import Cloner
 from opweave.dialect.graph import Block, Function, Op
 from opweave.dialect.value import Value
-from opweave.errors import Source
+from opweave.errors import IRError, Source
+from opweave.lowering.linalg.reader import read_kernel
 from opweave.lowering.linalg.writer import write_kernel
 from opweave.passes.decompose import decompose
 from opweave.passes.fuse import Group, group_into_kernels, partition
@@ -42,6 +43,9 @@ class _Launcher(Cloner):
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.definition is ops.fusion:
             return self._launch(op.regions[0], operands)
+        if op.definition is ops.launch and op.kernel not in self.taken:
+            # It must not come to mean a kernel that is given this name here.
+            raise IRError(f"there is no kernel {op.kernel!r}", source=op.source)
         if op.results:
             self._require(op)
         return self.copy(op, operands)
@@ -122,6 +126,8 @@ def to_linalg(module: Any) -> Any:
         for op in module.body.operations
         if "sym_name" in op.attributes
     }
+    for op in filter(convert.is_kernel, module.body.operations):
+        read_kernel(op)
     launcher = _Launcher(names)
 
     def lower(function: Function) -> list[Function]:
@@ -129,7 +135,7 @@ def to_linalg(module: Any) -> Any:
             function = group_into_kernels(decompose(function), fuse=False)
         return [launcher.function(function)]
 
-    result = rewrite_functions(module, lower)
+    result = rewrite_functions(module, lower, compiles=True)
     for name, kernel in launcher.kernels.items():
         write_kernel(result, name, kernel)
     return result

@@ -1,4 +1,7 @@
-"""Reads a function of linalg ops as a kernel."""
+"""Reads a function of linalg ops as a kernel.
+
+`_Reader` counts on the forms that the writer gives, so any other text is checked first.
+"""
 
 import operator
 from collections.abc import Callable
@@ -13,8 +16,8 @@ from opweave.dialect.mlir import ir
 from opweave.dialect.scalar import Loop, Memory, Scalar
 from opweave.dialect.types import TensorType
 from opweave.dims import Size
-from opweave.errors import IRError
-from opweave.lowering.linalg import scalars
+from opweave.lowering.linalg import digests, edited, forms, scalars
+from opweave.lowering.linalg.writer import write_kernel
 from opweave.passes.kernel import Band, Kernel, Stage, offset_of
 
 _PROMISES = ("nonpositive", "small")
@@ -25,10 +28,6 @@ _INDEX_OPS: dict[str, Callable[[Size, Size], Size]] = {
     "arith.floordivsi": dims.quotient,
     "arith.maxsi": dims.maximum,
 }
-
-
-def is_kernel(op: Any) -> bool:
-    return "ow.kernel" in op.attributes
 
 
 def _memory(value: Any) -> Memory:
@@ -87,9 +86,7 @@ class _Reader:
         if name in scalars.PREDICATES:
             predicate = scalars.PREDICATES[name][op.attributes["predicate"].value]
             if not isinstance(args[0], Scalar):
-                return {"sge": scalar.nonnegative(args[0] - args[1])}[predicate]
-        if not name.startswith(("arith.", "math.", "ow.kernel_dot")):
-            raise KeyError(name)
+                return scalar.nonnegative(args[0] - args[1])
         name += "".join(f" {word}" for word in _PROMISES if f"ow.{word}" in op.attributes)
         name = "rarely" if "ow.rarely" in op.attributes else name
         return Scalar.make(name, scalars.dtype_of(op.result.type), args, predicate)
@@ -110,8 +107,6 @@ class _Reader:
             for d, n in zip(axes, shape, strict=True)
         }
         numbers = list(op.attributes["ow.loops"])
-        if min(numbers, default=0) < 0 or len(set(numbers)) < len(numbers):
-            raise ValueError(f"ow.loops has a negative or a repeated number: {numbers}")
         loops = [Loop.new(number, extents[d]) for d, number in enumerate(numbers)]
         self.loops |= {loop.number: loop for loop in loops}
         arguments, count = list(block.arguments), len(operands) - len(op.results)
@@ -144,18 +139,27 @@ class _Reader:
 
 
 def read_kernel(function: Any) -> Kernel:
+    """Raises `IRError` at the first op whose meaning it cannot keep."""
+    function, reader = function.operation, _Reader()
+    if function.name == "func.func" and digests.is_intact(function):
+        return _read_kernel(function, reader)
+    forms.check_forms(function)
     try:
-        return _read_kernel(function)
+        kernel = _read_kernel(function, reader)
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
-        name, source = function.attributes["sym_name"].value, convert.to_source(function.location)
-        raise IRError(
-            f"@{name} is not a kernel that opweave can read: {error}", source=source
-        ) from error
+        raise forms.refusal(function, getattr(error, "message", repr(error))) from error
+    edited.check_indices(function, reader.values)
+    # Upstream passes such as cse change the text, but leave the kernel that it was written from.
+    copy = write_kernel(ir.Module.create(), function.attributes["sym_name"].value, kernel)
+    if digests.stated_digest(copy) == digests.stated_digest(function):
+        return kernel
+    edited.check_stages(function, kernel, {s.target: x.owner for x, s in reader.stages.items()})
+    return edited.without_promises(kernel)
 
 
-def _read_kernel(function: Any) -> Kernel:
+def _read_kernel(function: Any, reader: _Reader) -> Kernel:
     found = {a.name: convert.decode(a.attr) for a in function.attributes["ow.kernel"]}
-    block, reader = function.regions[0].blocks[0], _Reader()
+    block = function.regions[0].blocks[0]
     arguments = list(block.arguments)
     inputs = [_memory(argument) for argument in arguments[: len(arguments) - len(found["sizes"])]]
     reader.values.update(zip(arguments, [*inputs, *map(dims.symbol, found["sizes"])], strict=True))

@@ -11,7 +11,7 @@ from opweave.dialect.scalar import Computed, Loop, Memory, Scalar
 from opweave.dialect.types import TensorType
 from opweave.dims import Atom, Clamp, Quotient, Size
 from opweave.dtypes import DType
-from opweave.lowering.linalg import scalars
+from opweave.lowering.linalg import digests, scalars
 from opweave.passes.kernel import Kernel, Stage
 
 
@@ -196,8 +196,8 @@ class _Writer:
         return _create(f"ow.kernel_{stage.kind}", _tensor_type(stage.target), results, **encoded)
 
 
-def write_kernel(module: Any, name: str, kernel: Kernel) -> None:
-    """Appends `kernel` to `module`. It takes its inputs, and then an index for each dim."""
+def write_kernel(module: Any, name: str, kernel: Kernel) -> Any:
+    """Appends to `module` a function that takes the inputs, and then an index for each dim."""
     described: dict[str, Any] = {"sizes": kernel.sizes}
     if kernel.shared:
         described["shared"] = [loop.number for loop in kernel.shared]
@@ -216,3 +216,5 @@ def write_kernel(module: Any, name: str, kernel: Kernel) -> None:
         for stage in kernel.stages:
             tensors[stage.target] = writer.stage(stage, arguments[0] if arguments else None)
         ir.Operation.create("func.return", [], [tensors[memory] for memory in kernel.outputs])
+    digests.stamp(block.owner)
+    return block.owner
