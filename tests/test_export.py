@@ -27,11 +27,14 @@ int main(void) {
     double scale = 0.5;
     step_inputs in = {rows, picks, total, &scale, 3, 2};
     step_outputs out;
-    for (int turn = 0; turn < 5; turn++) {
+    for (int turn = 0; turn < 8; turn++) {
         if (turn == 1) picks[1] = 3;
         if (turn == 2) in.dim_n = -1;
         if (turn == 3) in.dim_n = 3, in.in_batch_a_b_1 = NULL;
         if (turn == 4) in.dim_int = 0;
+        if (turn == 5) in.in_total = rows + 5;
+        if (turn == 6) in.in_total = rows + 1, in.in_batch_a_b = rows + 2, in.dim_n = 2;
+        if (turn == 7) in.in_total = rows;
         int status = step_run(&in, &out);
         printf("%s", step_error(status));
         for (int i = 0; !status && i < out.out_picked.shape[0] * out.out_picked.shape[1]; i++)
@@ -97,6 +100,8 @@ def test_one_program_links_two_graphs(tmp_path, target):
         refused,
         refused,
         "no error | 1 3f80 | 13 24",
+        *["a buffer overlaps another input | 13 24"] * 2,
+        "no error | 1 4040 | 13 24",
         "out of memory, unknown status",
         f"3 threads {expected} {expected}",
     ]

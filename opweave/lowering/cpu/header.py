@@ -22,7 +22,7 @@ _TEMPLATE = """\
 extern "C" {{
 #endif
 
-/* Tensors are row-major. A buffer is updated in place, and must not overlap another input. */
+/* Tensors are row-major. A buffer is updated in place, so a run fails if it overlaps an input. */
 typedef struct {{
 {inputs}
 }} {name}_inputs;

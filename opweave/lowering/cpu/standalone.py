@@ -41,11 +41,25 @@ def _result_slots(code: Code, plan: Plan, outputs: Reg) -> list[Reg]:
     return [code.offset(outputs, start) for start in starts][: len(plan.outputs)]
 
 
+def _buffer_overlaps(code: Code, plan: Plan, arguments: Reg, lengths: Reg) -> Reg:
+    """Whether a buffer shares a byte with another input, which would then see its stores."""
+    found, count = code.variable(0), len(plan.inputs)
+    is_buffer = code.global_data("opweave_is_buffer", np.array(plan.buffers, "<i8").tobytes())
+    with code.loop(0, count) as i, code.when(code.field(is_buffer, i).ne(0)):
+        with code.loop(0, count) as j:
+            gap = code.field(arguments, j) - code.field(arguments, i)
+            shared = code.minimum(code.field(lengths, i), gap + code.field(lengths, j))
+            with code.when((shared > code.maximum(gap, 0)) & j.ne(i)):
+                found.set(1)
+    return found.get().ne(0)
+
+
 def _emit_run(module: Any, name: str, plan: Plan, offsets: Sequence[int]) -> None:
     code = Code(module, name, [POINTER, POINTER], "i32", lift=False)
     (inputs, outputs), fits = code.args, code.word(1, "i1")
-    arguments, weights, sizes = (
-        code.stack(len(listed) + 1) for listed in (plan.inputs, plan.weights, plan.sizes)
+    arguments, lengths, weights, sizes = (
+        code.stack(len(listed) + 1)
+        for listed in (plan.inputs, plan.inputs, plan.weights, plan.sizes)
     )
     values: dict[Any, Any] = {}
     for word, dim in enumerate(input_dims(plan), len(plan.inputs)):
@@ -54,16 +68,23 @@ def _emit_run(module: Any, name: str, plan: Plan, offsets: Sequence[int]) -> Non
     data = code.global_data(_WEIGHTS, _MARK)
     for number, layout in enumerate(plan.inputs):
         given, is_empty = code.field(inputs, number, POINTER), code.word(0, "i1")
+        length = code.word(layout.dtype.size_in_bytes)
         for size in layout.shape:
             count = code.word(Evaluator(code, values).index(size))
             fits &= (count >= 0) & (count < LARGEST_DIM)
             is_empty |= count.eq(0)
+            length *= count
+        code.set_field(lengths, number, length)
         fits &= is_empty | ~is_null(given)
         # Kernels may read the first element of even an empty tensor.
         code.set_field(arguments, number, code.select(is_empty, arguments, given))
     for number, offset in enumerate(offsets):
         code.set_field(weights, number, code.offset(data, len(_MARK) + offset, "i8"))
     status = code.variable(len(plan.failures) + 1)
+    if any(plan.buffers) and len(plan.inputs) > 1:
+        overlaps = fits & _buffer_overlaps(code, plan, arguments, lengths)
+        status.set(code.select(overlaps, len(plan.failures) + 2, status.get()))
+        fits &= ~overlaps
     with code.when(fits):
         entry, caller = entry_symbol(plan.name), code.word(0, POINTER)
         status.set(code.call(entry, arguments, weights, sizes, outputs, caller, returns="i64"))
@@ -90,6 +111,7 @@ def _emit_error(module: Any, name: str, plan: Plan) -> None:
             for x in plan.failures
         ),
         "a size is negative or too large, or an input is null",
+        "a buffer overlaps another input",
         "unknown status",
     ]
     texts = [message.encode(errors="replace") + b"\0" for message in messages]
