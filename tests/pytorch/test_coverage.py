@@ -86,9 +86,8 @@ ALIASES = {
 
 def kernels_of(function, *args):
     torch._dynamo.reset()
-    compiled = torch.compile(
-        function, backend="opweave", fullgraph=True, options={"fallback": False}
-    )
+    options = {"fallback": False, "freeze": True}
+    compiled = torch.compile(function, backend="opweave", fullgraph=True, options=options)
     with torch.no_grad(), reporting() as report:
         assert_close(compiled(*args), function(*args), rtol=1e-5, atol=1e-5)
     return [kernel for region in report.regions for kernel in region.kernels]

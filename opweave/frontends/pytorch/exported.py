@@ -123,7 +123,7 @@ class _Exported:
         found = {
             positional[i] if i < len(positional) else f"arg{i}": arg for i, arg in enumerate(args)
         }
-        return found | kwargs | ({"state": self.state} if self.state else {})
+        return {**found, **kwargs, **({"state": self.state} if self.state else {})}
 
     def trace(self, given: Mapping[str, Any]) -> Any:
         inputs: dict[Node, Any] = {}

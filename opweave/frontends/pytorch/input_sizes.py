@@ -49,7 +49,8 @@ def _sources(program: ExportedProgram, examples: Sequence[Any]) -> dict[str, Any
     """The arguments under each name by which a guard may reach them."""
     args, kwargs = program.call_spec.in_spec.unflatten(examples)
     names = program.module_call_graph[0].signature.forward_arg_names or []
-    found = dict(zip((name for name in names if name not in kwargs), args, strict=False)) | kwargs
+    positional = (name for name in names if name not in kwargs)
+    found: dict[str, Any] = dict(zip(positional, args, strict=False)) | kwargs
     starred: dict[str, Any] = {}
     for name, example in found.items():
         if parts := re.fullmatch(r"(.+)_(\d+)", name):  # One of `*args`.

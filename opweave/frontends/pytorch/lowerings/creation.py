@@ -38,7 +38,8 @@ def _progression(call: Call, start: Any, step: Any) -> Value:
     is_whole = not any(
         isinstance(x, float) or (isinstance(x, Value) and x.dtype.is_float()) for x in (start, step)
     )
-    dtype = DType.int64 if is_whole or call.dtype is DType.int64 else DType.float64
+    # For any integer dtype, eager mode truncates the start and the step first.
+    dtype = DType.int64 if is_whole or not call.dtype.is_float() else DType.float64
     steps = as_dtype(positions(call.shape[0]), dtype) * as_dtype(step, dtype)
     return as_dtype(start, dtype) + steps
 

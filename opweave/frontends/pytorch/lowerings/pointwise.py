@@ -39,8 +39,9 @@ def _with_factor(call: Call, a: Any, b: Any) -> list[Value]:
     ]
 
 
-def _divided(call: Call, a: Value, b: Value, divisor: Any) -> tuple[Value, Value]:
-    """Raises if an integer is divided by zero. `divisor` is `b` before it wrapped."""
+def _divided(call: Call, pair: list[Value], divisor: Any) -> tuple[Value, Value]:
+    """Raises if an integer is divided by zero. `divisor` is the second before it wrapped."""
+    a, b = pair
     is_safe = isinstance(divisor, int) and divisor % 2**b.dtype.bits != 0
     if not (b.dtype.is_float() or is_safe):
         is_empty = ops.equal(math.prod(call.shape), 0)
@@ -177,12 +178,12 @@ def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc" and call.dtype.is_half():  # Eager mode rounds the quotient first.
         return ops.trunc(as_dtype(_div(call, a, b), call.dtype))
     divide: Any = {None: ops.div, "floor": ops.floor_divide, "trunc": _truncated_quotient}
-    return divide[rounding_mode](*_divided(call, *_with_factor(call, a, b), b))  # type: ignore[no-any-return]
+    return divide[rounding_mode](*_divided(call, _with_factor(call, a, b), b))  # type: ignore[no-any-return]
 
 
 lowers(aten.floor_divide)(lambda call, a, b: _div(call, a, b, "floor"))
-lowers(aten.remainder)(lambda call, a, b: ops.mod(*_divided(call, *promoted(call, a, b), b)))
-lowers(aten.fmod)(lambda call, a, b: ops.fmod(*_divided(call, *promoted(call, a, b), b)))
+lowers(aten.remainder)(lambda call, a, b: ops.mod(*_divided(call, promoted(call, a, b), b)))
+lowers(aten.fmod)(lambda call, a, b: ops.fmod(*_divided(call, promoted(call, a, b), b)))
 lowers(prims.div)(lambda call, a, b: _div(call, a, b, None if call.dtype.is_float() else "trunc"))
 
 # PyTorch takes these powers as roots and reciprocals, which differ at -0.0 and at -inf.

@@ -41,7 +41,8 @@ def _resized(x: Value, sizes: Sequence[Size], factors: Factors, *how: Any) -> Va
     """`ops.interpolate` with the channels first, where only some axes may have a factor."""
     image = channels_last(x)
     if None not in factors or not any(factors):
-        return channels_first(ops.interpolate(image, sizes, factors[0] and factors, *how))
+        given = [factor for factor in factors if factor] or None
+        return channels_first(ops.interpolate(image, sizes, given, *how))
     for axis, (size, factor) in enumerate(zip(sizes, factors, strict=True)):
         shape = [size if i == axis else n for i, n in enumerate(image.shape[1:-1])]
         alone = factor and [factor if i == axis else 1.0 for i in range(len(sizes))]
@@ -59,7 +60,7 @@ def _nearest(mode: str, call: Call, x: Value, *args: Any, **options: Any) -> Val
     return _resized(planes, sizes, factors, mode)
 
 
-def _nearest_backward(mode: str, call: Call, g: Value, *args: Any, **options: Any) -> Value:
+def _nearest_backward(mode: Any, call: Call, g: Value, *args: Any, **options: Any) -> Value:
     """Whatever the forward op did, this one ignores a factor that keeps or doubles a size."""
 
     def picked(x: Value) -> Value:
