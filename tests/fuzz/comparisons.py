@@ -85,7 +85,7 @@ def reparsed(program):
             raise MismatchError(f"this IR prints otherwise after it is parsed:\n{text}")
         return parsed
 
-    def lowered(function, stage):
+    def lowered(function, stage, stays_here):
         module = through_text(convert.write_module([function]))
         for passes in filter(None, stages.STAGES.values()):
             module = through_text(functools.reduce(_run_pass, passes, module))

@@ -1,6 +1,5 @@
 """The bytes of a saved executable: a header, a JSON manifest, and arrays that can be mapped."""
 
-import hashlib
 import json
 import math
 import os
@@ -73,7 +72,8 @@ def read(file: BinaryIO, mmap: bool = False) -> tuple[Any, list[Data]]:
     found = xxhash.xxh3_128(head[HEADER.size :])
     if mmap:
         # Read rather than mapped, so that pages which no call needs stay out of the process.
-        hashlib.file_digest(file, lambda: found)  # type: ignore[arg-type]
+        while chunk := file.read(2**20):
+            found.update(chunk)
         rest = map_file(file)[len(head) :]
     else:
         rest = read_file(file, max(length - len(head), 0) + 1)  # A byte more shows a longer pipe.
