@@ -5,6 +5,7 @@ import dataclasses
 import os
 import pickle
 import signal
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -46,6 +47,22 @@ def test_arrays_of_any_layout_share_one_compile():
     for x in [*layouts, np.broadcast_to(X[0], X.shape), X.astype(">f4"), dsl.Array(X)]:
         assert_array_equal(f(x), np.asarray(x) * 2)
     assert f.cache_info() == (8, 1, None, 1)
+
+
+def test_an_array_at_an_odd_address_is_read_and_written_where_it_lies():
+    memory = np.zeros(1 + 4 * 300 * 300, np.uint8)
+    odd, x = memory[1:].view(np.float32).reshape(300, 300), np.eye(300, dtype=np.float32)
+    odd[...] = values = np.arange(300 * 300).reshape(300, 300) % 11
+    product = dsl.graph(lambda x, w: x @ w + x @ w.T + w[::-1])
+    product(x, odd)
+    tracemalloc.start()
+    found = product(x, odd)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < odd.nbytes / 2
+    assert_array_equal(found, values + values.T + values[::-1])
+    dsl.graph(lambda b: ops.buffer_store(b, b[...] * 2))(dsl.Buffer.sharing(odd))
+    assert_array_equal(odd, values * 2)
 
 
 def test_dlpack_goes_in_and_out():

@@ -75,7 +75,7 @@ def in_place(tensor: Any) -> npt.NDArray[Any] | Resident:
 def row_major(array: npt.NDArray[Any] | Resident) -> npt.NDArray[Any]:
     """`array` as native code takes it. It is copied only if it must be."""
     dtype = DType.from_numpy(array.dtype).to_numpy()
-    return np.require(np.asarray(array), dtype, ("C", "A", "E")).view(dtype)
+    return np.require(np.asarray(array), dtype, ("C", "E")).view(dtype)
 
 
 def aligned_empty(count: int) -> npt.NDArray[np.uint8]:
@@ -234,7 +234,8 @@ class Buffer(_Tensor):
     @staticmethod
     def sharing(array: npt.NDArray[Any]) -> Buffer:
         """A buffer on the CPU that is the memory of a writable, row-major array: no copy."""
-        if not (isinstance(array, np.ndarray) and array.flags.carray and array.dtype.isnative):
+        is_plain = isinstance(array, np.ndarray) and array.dtype.isnative
+        if not (is_plain and array.flags.c_contiguous and array.flags.writeable):
             raise ArgumentError(
                 "a buffer can share only a writable, row-major NumPy array",
                 "dsl.Buffer(array) makes a copy of any other.",

@@ -15,7 +15,7 @@ from opweave.runtime.abi import Call, Caller, Input
 # Word offsets in CPython's and NumPy's objects, which their stable ABIs fix.
 _TYPE, _PAYLOAD = 1, 2  # The payload is a float's value, an ndarray's data or our one slot.
 _RANK, _SHAPE, _DTYPE, _FLAGS = 3, 4, 7, 8
-_CONTIGUOUS_AND_ALIGNED, _WRITABLE = 0x101, 0x400
+_CONTIGUOUS, _ALIGNED, _WRITABLE = 0x1, 0x100, 0x400
 
 
 class _Call:
@@ -85,11 +85,7 @@ class _Call:
             found, rank = array.get(), code.field(entry, 2)
             self.demand(code.field(found, _DTYPE).eq(code.field(entry, 1)))
             self.demand(code.field(found, _RANK, "i32").to("i64", "arith.extsi").eq(rank))
-            self.demand(
-                (code.field(found, _FLAGS, "i32") & _CONTIGUOUS_AND_ALIGNED).eq(
-                    _CONTIGUOUS_AND_ALIGNED
-                )
-            )
+            self.demand((code.field(found, _FLAGS, "i32") & _CONTIGUOUS).ne(0))
             length = code.variable(
                 code.field(code.field(found, _DTYPE, POINTER), 5)
             )  # The item size.
@@ -196,7 +192,7 @@ class _Call:
             code.call(RELEASE, block)
         with otherwise():
             code.call("Py_IncRef", dtype)
-            flags = code.word(_CONTIGUOUS_AND_ALIGNED | _WRITABLE, "i32")
+            flags = code.word(_CONTIGUOUS | _ALIGNED | _WRITABLE, "i32")
             shape = rank.to("i32", "arith.trunci"), code.offset(written, 1)
             new, kind = (self.header(field, POINTER) for field in (Call.NEW_ARRAY, Call.NDARRAY))
             array.set(

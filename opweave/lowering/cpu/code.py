@@ -7,8 +7,10 @@ from typing import Any
 
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
-from opweave.lowering.builder import POINTER, Builder, Reg, Word, bytes_of, vector_of
+from opweave.lowering.builder import POINTER, Builder, Reg, Word, vector_of
 
+# The alignment of tensors. Those that are mapped from a safetensors file may start at any byte.
+_ANYWHERE = 1
 LINE = 64  # Bytes in a cache line.
 _SEQUENTIAL = 7  # LLVM's strongest memory ordering.
 
@@ -81,25 +83,24 @@ class Code(Builder):
         constant: bool = False,
     ) -> Reg:
         """Reads memory; masked lanes read as 0. What is `constant` may be read early, and once."""
-        lanes, alignment = lanes or pointer.lanes, bytes_of(element)
-        name, operands, attributes = "llvm.load", [pointer], {"alignment": mlir.integer(alignment)}
+        lanes = lanes or pointer.lanes
+        name, operands, attributes = "llvm.load", [pointer], {"alignment": mlir.integer(_ANYWHERE)}
         if mask or pointer.lanes:
             name = "llvm.intr.masked.gather" if pointer.lanes else "llvm.intr.masked.load"
             operands += [mask or self.constant(1, "i1", lanes), self.constant(0, element, lanes)]
-            attributes = {"alignment": mlir.integer(alignment, 32)}
+            attributes = {"alignment": mlir.integer(_ANYWHERE, 32)}
         if constant:
             return self.pure(name, element, lanes, operands, **attributes)
         return self.effect(name, operands, element, lanes, **attributes)
 
     def store(self, value: Word, pointer: Reg, mask: Reg | None = None) -> None:
         value = self.word(value)
-        alignment = bytes_of(value.element)
         if mask or pointer.lanes:
             name = "llvm.intr.masked.scatter" if pointer.lanes else "llvm.intr.masked.store"
             everywhere = mask or self.constant(1, "i1", value.lanes)
-            self.effect(name, [value, pointer, everywhere], alignment=mlir.integer(alignment, 32))
+            self.effect(name, [value, pointer, everywhere], alignment=mlir.integer(_ANYWHERE, 32))
         else:
-            self.effect("llvm.store", [value, pointer], alignment=mlir.integer(alignment))
+            self.effect("llvm.store", [value, pointer], alignment=mlir.integer(_ANYWHERE))
 
     def field(self, record: Reg, word: Word, element: str = "i64") -> Reg:
         """Reads a word of an array of i64s and pointers."""
