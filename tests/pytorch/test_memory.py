@@ -102,6 +102,12 @@ def test_questions_about_strides_get_eager_answers():
     assert_close(compiled(ask)(image()), ask(image()))
 
 
+def test_the_stride_of_a_convolution_is_no_such_question():
+    layer = torch.nn.Conv2d(image().shape[1], 2, 1)
+    found = compiled(lambda x: layer(x.roll(1, 0)), fallback=False)(image())
+    assert_close(found, layer(image().roll(1, 0)))
+
+
 def update(a, b):
     a.add_(1)
     return a * b

@@ -1,7 +1,9 @@
 """`torch.compile(model, backend="opweave")`: from Dynamo's graph, through AOTAutograd."""
 
+import dis
 import operator
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -135,8 +137,17 @@ def _compile(
 
 def _asks_for_strides() -> bool:
     """Dynamo answers from its fake tensors, and leaves no sign of the question in its graph."""
-    questions = {"stride", "is_contiguous", "dim_order"}
-    return any(questions & set(code.co_names) for code in TracingContext.get().traced_code)
+    steps = (step for code in TracingContext.get().traced_code for step in dis.Bytecode(code))
+    return any(
+        step.argval in ("is_contiguous", "dim_order") or _calls_stride(step) for step in steps
+    )
+
+
+def _calls_stride(step: dis.Instruction) -> bool:
+    """A convolution's `self.stride` is no call. From Python 3.12, a bit of the argument tells."""
+    if sys.version_info < (3, 12):
+        return (step.opname, step.argval) == ("LOAD_METHOD", "stride")
+    return (step.opname, step.argval) == ("LOAD_ATTR", "stride") and bool((step.arg or 0) & 1)
 
 
 def _leave_to_python(node: Node, options: Options) -> NoReturn:
