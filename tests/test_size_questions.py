@@ -48,6 +48,8 @@ def test_it_is_a_predicate_with_no_truth_value(question):
         lambda x: 3 in x.shape,
         lambda x: x.shape[:1] == (3,),
         lambda x: list(x.shape) == [3],
+        lambda x: x.type == dsl.TensorType("f64", [3]),
+        lambda x: not x.type != dsl.TensorType("f64", [3]),
         lambda x: np.array_equal(x.shape, [3]),
     ],
 )

@@ -117,7 +117,13 @@ class _ShapedType:
         return type(self)(self.dtype, shape, self.device)
 
     def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _ShapedType) and self._key == other._key)
+        if not isinstance(other, _ShapedType):
+            return False
+        if self is other or self._key == other._key:
+            return True
+        # Sizes that are spelled differently may yet be equal in a call. `bool` then raises.
+        is_asked = is_tracing.get() and user_asks() and self.with_shape(other.shape) == other
+        return is_asked and bool(self.shape._equals(other.shape))
 
     def __hash__(self) -> int:
         return hash(self._key)
