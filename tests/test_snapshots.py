@@ -145,6 +145,19 @@ def test_a_transform_outside_a_graph_sees_its_closure_at_present(transform):
         assert_array_equal(transformed(x), f(x))
 
 
+def test_a_new_graph_or_a_transform_sees_a_kernels_closure_at_present():
+    state, x = {"scale": 2.0}, whole(5)
+    dsl.register_kernel("scaled_by_closure")(lambda at, x: x[at] * state["scale"])
+
+    def f(x):
+        return ops.custom("scaled_by_closure", None, [x], [x.type])[0]
+
+    first, mapped = dsl.graph(f), dsl.checkpoint(f)
+    first(x), mapped(x)
+    state["scale"] = 3.0
+    assert_array_equal([first(x), dsl.graph(f)(x), mapped(x)], [2 * x, 3 * x, 3 * x])
+
+
 def test_an_unchanged_closure_compiles_nothing():
     slope = dsl.grad(lambda x: ops.while_loop(x, lambda y: y < 9, lambda y: y * x)[0])
     assert [float(slope(x)) for x in (2.0, 4.0, 2.0)] == [32, 8, 32]

@@ -249,10 +249,13 @@ class Definition(Generic[Result]):
 class Composite(Definition[Result]):
     """An op that is defined in other ops."""
 
+    edition = 0  # Raising it has the definition traced again.
+
     def expansion(self, operands: Sequence[Value], attrs: dict[str, Any]) -> Block:
         """The definition, traced for these operand types."""
         device = operands[0].device if operands else scope.device
-        return _expand(self, tuple(x.type for x in operands), _Attributes(attrs), device)
+        types = tuple(x.type for x in operands)
+        return _expand(self, self.edition, types, _Attributes(attrs), device)
 
     def infer(
         self, operands: Sequence[Value], attrs: dict[str, Any], regions: Sequence[Block]
@@ -280,7 +283,9 @@ class _Attributes:
 
 
 @functools.lru_cache(maxsize=2048)
-def _expand(op: Composite[Any], types: tuple[Type, ...], key: _Attributes, device: Any) -> Block:
+def _expand(
+    op: Composite[Any], edition: int, types: tuple[Type, ...], key: _Attributes, device: Any
+) -> Block:
     with graph.isolated(device):
         return graph.build(types, lambda *args: _listed(op.invoke(args, key.attrs, ())))
 

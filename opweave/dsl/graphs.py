@@ -14,6 +14,7 @@ from opweave.dialect import graph as ir_graph
 from opweave.dialect import mlir, ops, promotion, twins
 from opweave.dialect.cloning import Cloner, renamed_dims
 from opweave.dialect.graph import Function, scope
+from opweave.dialect.ops.kernels import forget_bodies
 from opweave.dialect.types import Type
 from opweave.dialect.value import Value
 from opweave.dims import Size, symbols
@@ -180,6 +181,7 @@ class GraphFunction:
 
         name = self._name if self._name.isidentifier() else "main"
         self._snapshots.begin_trace()
+        forget_bodies()
         recorder = tracing.Recorder(self._named, self._snapshots)
         function, results = tracing.trace(name, body, inputs, self._device, recorder)
         return Traced(function, results, recorder.arrays)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opweave.dialect.graph import Function
+from opweave.dialect.ops.kernels import custom_bodies
 from opweave.dsl.graphs import CacheInfo, GraphFunction, Traced
 from opweave.dsl.signatures import Form
 from opweave.runtime.executable import Executable
@@ -47,5 +48,5 @@ def _spelling(function: Function) -> str:
     """Equal for two traces that differ only in the names that they made up for dims."""
     bound = dict.fromkeys(name for op in function.body.walk() for name in sorted(op.binds))
     numbers = {name: f"#{i}" for i, name in enumerate(bound)}
-    text = repr(function.body.fingerprint())
+    text = repr(function.body.fingerprint()) + custom_bodies(function.body)
     return re.sub(r"\b_\w+", lambda word: numbers.get(word[0], word[0]), text)

@@ -156,6 +156,12 @@ def inplace_custom_op(
     return results[len(buffers) :]
 
 
+def forget_bodies() -> None:
+    """A kernel may close over values that have changed since it was last traced."""
+    custom_op.edition += 1
+    inplace_custom_op.edition += 1
+
+
 def custom_bodies(block: Block) -> str:
     """What the custom ops in `block` compute. The IR only names them, so a cache key needs this."""
     parts = []
