@@ -74,10 +74,10 @@ class _Batcher(Cloner):
                 op, [self[x] for x in block.outputs], [x in self.batched for x in block.outputs]
             )
         if definition is ops.check_op:
-            return self.copy(op, [_in_every_lane(operands[0])])
+            return self.copy(op, [ops.all_true(operands[0])])
         if definition is ops.bind_dim and not dims.symbol_name(op.dim):
             ops.check_op(
-                _in_every_lane(operands[0] == op.dim), op.message or f"a size differs from {op.dim}"
+                ops.all_true(operands[0] == op.dim), op.message or f"a size differs from {op.dim}"
             )
             return []
         if definition in (ops.bind_dim, ops.buffer_store):
@@ -175,10 +175,6 @@ class _Batcher(Cloner):
 
         stacks = [ops.empty(x.type.with_shape([self.size, *x.shape])) for x in block.outputs]
         return ops.repeat(self.size, stacks, step)
-
-
-def _in_every_lane(holds: Value) -> Value:
-    return ops.reshape(ops.reduce_min(holds, 0), [])
 
 
 def _block_of(op: Op) -> Block:

@@ -176,7 +176,7 @@ def group_into_kernels(function: Function, fuse: bool = True) -> Function:
     return _Fuser(fuse).function(sunk)
 
 
-@function_pass("fuse")
+@function_pass("fuse", compiles=True)
 def fuse(function: Function) -> list[Function]:
     """Decompose, prepare weights, and group primitives into one ow.fusion per kernel."""
     convolved = use_winograd(fold_scales(cancel_layouts(decompose(function))))

@@ -99,8 +99,11 @@ def rewrite_functions(
     return result
 
 
-def function_pass(name: str) -> Callable[[Run], Run]:
-    """Registers a rewrite of one `Function` into one or several. It stays callable as it is."""
+def function_pass(name: str, compiles: bool = False) -> Callable[[Run], Run]:
+    """Registers a rewrite of one `Function` into one or several. It stays callable as it is.
+
+    A pass that `compiles` refuses a function of another dialect, which others leave alone.
+    """
 
     def register(rewrite: Run) -> Run:
         @register_pass(name)
@@ -110,7 +113,7 @@ def function_pass(name: str) -> Callable[[Run], Run]:
                 made = rewrite(function, **options)
                 return made if isinstance(made, list) else [made]
 
-            return rewrite_functions(module, each, compiles=name == "fuse")
+            return rewrite_functions(module, each, compiles)
 
         return rewrite
 

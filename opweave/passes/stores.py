@@ -59,7 +59,7 @@ class _Checker(Cloner):
         if not is_nonnegative(count - 1):  # With nothing to store, no index is used.
             inside |= ops.size(count) == 0
         message = f"an index is out of range for an axis of size {size}"
-        ops.check_op(ops.reshape(ops.reduce_min(inside, None), []), message, "bounds")
+        ops.check_op(ops.all_true(inside), message, "bounds")
 
 
 @function_pass("check-stores")

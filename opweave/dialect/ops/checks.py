@@ -11,7 +11,7 @@ from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.errors import FAILURES
 
-__all__ = ["bind_dim", "check", "check_op", "require", "require_equal", "require_op"]
+__all__ = ["all_true", "bind_dim", "check", "check_op", "require", "require_equal", "require_op"]
 
 Failure = Literal["shape", "bounds", "dtype", "check"]
 
@@ -30,14 +30,17 @@ def check_op(holds: Value, message: str, failure: Failure = "shape") -> None:
     promotion.check_dtype(holds, [DType.bool], "the condition")
 
 
+def all_true(holds: Value) -> Value:
+    """Whether every element is true, as the rank-0 boolean that a check takes."""
+    return ops.reshape(ops.reduce_min(holds, None), []) if holds.rank else holds
+
+
 @wrapper
 def check(condition: Any, message: str) -> None:
     """Raises `CheckError` when the graph runs, unless every element of `condition` is true."""
     holds = promotion.as_value(condition)
     promotion.check_dtype(holds, [DType.bool], "the condition")
-    check_op(
-        ops.reshape(ops.reduce_min(holds, None), []) if holds.rank else holds, message, "check"
-    )
+    check_op(all_true(holds), message, "check")
 
 
 @primitive(name="require", effect="require")

@@ -256,7 +256,7 @@ def _check_range_fits(bounds: Sequence[Any], length: dims.Size, dtype: DType) ->
     elif dtype.is_integral():
         first, by = (ops.cast(x, DType.int64) for x in (start, step))
         ends = ops.stack([first, first + by * (length - 1)])
-        fits = ops.reshape(ops.reduce_min((ends >= low) & (ends <= high)), [])
+        fits = ops.all_true((ends >= low) & (ends <= high))
         ops.check_op(fits | (size(length) == 0), message, "dtype")
 
 

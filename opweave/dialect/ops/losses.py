@@ -62,7 +62,7 @@ def cross_entropy(
     classes = ops.as_positions(target)
     valid = ((classes >= 0) & (classes < input.shape[-1])) | (classes == ignore_index)
     message = f"cross_entropy: a target is out of range for {input.shape[-1]} classes"
-    ops.check_op(ops.reshape(ops.reduce_min(valid, None), []), message, "bounds")
+    ops.check_op(ops.all_true(valid), message, "bounds")
 
     is_target, counted = _rows(input, target, ignore_index)
     surprise = -ops.logsoftmax(ops.widen(input))

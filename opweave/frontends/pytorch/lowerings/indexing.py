@@ -8,7 +8,7 @@ from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings import views
 from opweave.frontends.pytorch.lowerings.distances import lengths
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
-from opweave.frontends.pytorch.lowerings.scalars import fitting
+from opweave.frontends.pytorch.lowerings.scalars import fitting, is_one
 from opweave.frontends.pytorch.lowerings.shaping import (
     aligned,
     along,
@@ -183,7 +183,7 @@ def _index_fill(call: Call, x: Value, dim: int, index: Value, value: Any) -> Val
 def _index_add(
     call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1
 ) -> Value:
-    if not (isinstance(alpha, int | float) and alpha == 1):
+    if not is_one(alpha):
         source = source * call.stored(alpha)
     x = at_least_1d(x)
     return _put_along(x, source, from_front(index, x.shape[dim]), dim, accumulate=True)

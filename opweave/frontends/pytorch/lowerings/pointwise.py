@@ -6,7 +6,7 @@ from typing import Any
 
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, Call, aten, lowers, prims
-from opweave.frontends.pytorch.lowerings.scalars import fitting
+from opweave.frontends.pytorch.lowerings.scalars import fitting, is_one
 from opweave.frontends.pytorch.lowerings.shaping import (
     aligned,
     as_dtype,
@@ -154,19 +154,15 @@ lowers(aten.isinf)(lambda call, x: _on_numbers(ops.is_inf)(x))
 lowers(aten.signbit)(lambda call, x: _sign_bit(x))
 
 
-def _is_one(alpha: Any) -> bool:
-    return isinstance(alpha, int | float) and alpha == 1
-
-
 @lowers(aten.add)
 def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = promoted(call, a, b)
-    return ops.add(a, b if _is_one(alpha) else b * widened(call.stored(alpha)))
+    return ops.add(a, b if is_one(alpha) else b * widened(call.stored(alpha)))
 
 
 @lowers(aten.sub)
 def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
-    return ops.sub(*promoted(call, a, b)) if _is_one(alpha) else _add(call, a, b, -alpha)
+    return ops.sub(*promoted(call, a, b)) if is_one(alpha) else _add(call, a, b, -alpha)
 
 
 lowers(aten.mul)(lambda call, a, b: ops.mul(*_with_factor(call, a, b)))

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from opweave.dsl import DType, Value
 from opweave.frontends.pytorch.flow import example_of
-from opweave.frontends.pytorch.lowerings.scalars import fitting
+from opweave.frontends.pytorch.lowerings.scalars import fitting, is_one
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, broadcast, wide
 from opweave.frontends.pytorch.sizes import SYMBOLIC, Size
 from opweave.frontends.pytorch.tensors import DTYPES, element_type
@@ -116,7 +116,7 @@ class Call:
 
     def scaled(self, x: Value, factor: Any) -> Value:
         """`x` times an argument such as `alpha`, which is usually 1."""
-        return x if isinstance(factor, int | float) and factor == 1 else x * self.factor(factor)
+        return x if is_one(factor) else x * self.factor(factor)
 
     def fitted(self, x: Any) -> Value:
         """`x` with the result's dtype, broadcast to its shape."""

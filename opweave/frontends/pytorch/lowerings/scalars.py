@@ -7,19 +7,22 @@ or that has it as a bound or a factor, refuses it instead if it does not fit.
 import math
 from typing import Any
 
-import torch
-
 from opweave.dsl import Dim, DType, Value, ops
+from opweave.dtypes import integer_range
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype
 
 
+def is_one(factor: Any) -> bool:
+    """Whether an argument such as `alpha` is known to be 1, as it usually is."""
+    return isinstance(factor, int | float) and factor == 1
+
+
 def limits(dtype: DType, of_floats: bool = True) -> tuple[float, float]:
+    low, high = integer_range(dtype)
     if dtype.is_float():
-        highest = torch.finfo(getattr(torch, dtype.name)).max
-        return -highest, highest
-    info = torch.iinfo(getattr(torch, dtype.name))
+        return float(low), float(high)
     # A negative integer may stand for its complement, as -1 does for a mask of all ones.
-    return info.min if info.min or of_floats else -info.max, info.max
+    return low if low or of_floats else -high, high
 
 
 def fitting(x: Any, dtype: DType) -> Value:
