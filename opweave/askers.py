@@ -31,6 +31,8 @@ def user_asks() -> bool:
     frame: FrameType | None = sys._getframe(2) if is_tracing.get() else None
     while frame:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if (package, frame.f_code.co_name) == ("weakref", "remove"):
+            return False  # The collector calls it, on top of whatever code is running.
         if package not in _LIBRARIES:
             return bool(package != "opweave")
         frame = frame.f_back

@@ -1,5 +1,8 @@
 """A question about a symbolic size gets a true answer or an error."""
 
+import sys
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -73,6 +76,19 @@ def test_an_answer_that_holds_for_every_size_is_known_while_tracing():
         return x * ~(n == y.shape[0])
 
     assert not np.any(f(X.reshape(2, 4), X.reshape(2, 4)))
+
+
+def test_a_weak_table_that_drops_an_entry_during_a_trace_asks_nothing(monkeypatch):
+    ignored, alive = [], [np.zeros(1)]
+    monkeypatch.setattr(sys, "unraisablehook", ignored.append)
+    table = weakref.WeakValueDictionary({(dsl.Dim("n"),): alive[0]})  # As the compiler's are.
+
+    def f(x):
+        alive.clear()
+        return x
+
+    dsl.graph(f)(X)
+    assert (ignored, len(table)) == ([], 0)
 
 
 def test_kernels_and_max_graphs_ask_too():
