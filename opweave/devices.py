@@ -10,6 +10,9 @@ from typing import Any, ClassVar
 
 from opweave.errors import DeviceError
 
+# The memory that each kind of device works in. A back end that is registered adds its own.
+DEVICES = {"cpu": "cpu", "gpu": "gpu", "vulkan": "gpu", "cuda": "gpu"}
+
 
 class DeviceKind(enum.StrEnum):
     """The values of `DeviceRef.device_type`."""
@@ -54,7 +57,7 @@ class DeviceRef:
         if isinstance(device, DeviceRef):
             return device
         kind, number = parse_device(device)
-        return DeviceRef("cpu" if kind == "cpu" else "gpu", number)
+        return DeviceRef(DEVICES[kind], number)
 
     def to_device(self) -> DeviceRef:
         """The device to run on, which is its own reference."""
@@ -73,8 +76,8 @@ CPU = DeviceRef.CPU()
 
 def parse_device(device: Any) -> tuple[str, int]:
     """The kind and number of a device. The kind `"gpu"` leaves the choice of API open."""
-    match = re.fullmatch(r"(cpu|gpu|vulkan|cuda)(?::(\d{1,9}))?", str(device))
-    if not match:
+    match = re.fullmatch(r"([\w-]+)(?::(\d{1,9}))?", str(device))
+    if not match or match[1] not in DEVICES:
         raise DeviceError(
             f"unknown device {device!r}", 'Use "cpu", "vulkan" or "cuda", with an optional :id.'
         )

@@ -19,8 +19,8 @@ from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias, cast
 import numpy as np
 
 from opweave import grammar
-from opweave.askers import is_tracing, user_asks
 from opweave.errors import ArgumentError, ShapeError, TraceError
+from opweave.size_questions import is_tracing, user_asks
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 

@@ -27,6 +27,10 @@ class Source(NamedTuple):
     others: tuple["Source", ...] = ()  # For a kernel, the lines of the other ops in it.
 
     @property
+    def lines(self) -> tuple["Source", ...]:
+        return self._replace(others=()), *self.others
+
+    @property
     def text(self) -> str:
         """The line itself. A bare name is from a saved file, and any file here may have it."""
         is_ours = os.sep in self.file or self.file.startswith("<")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from opweave.cli.support import BACK_ENDS, LISTS, Mark, Results
+from opweave.cli.support_matrix import BACK_ENDS, LISTS, Mark, Results
 
 TOOL = runpy.run_path(str(Path(__file__).parent.parent / "tools" / "support_matrix.py"))
 

@@ -14,7 +14,7 @@ from effort import LONG
 from mutations import mutated_json, mutated_text
 
 from opweave import dims, dsl, runtime
-from opweave.cli import driver
+from opweave.cli.opt_tool import driver
 from opweave.dsl import TensorType, ops
 from opweave.errors import OpweaveError
 from opweave.runtime.saved import container

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from opweave import dims
-from opweave.dialect.scalar import Loop
+from opweave.dialect.core.scalar import Loop
 from opweave.dims import Dim
 
 N, M = Dim("n"), Dim("m")

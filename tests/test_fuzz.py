@@ -24,7 +24,7 @@ def fuzz(*args, planted=""):
 
 
 def test_a_seeded_sample():
-    names = [name for name in USUAL if name != "vulkan"]  # That one is in tests/gpu.
+    names = [name for name in USUAL if "vulkan" not in name]  # Those are with the GPU tests.
     done = fuzz("--count", str(COUNT), "--processes", "1", "--only", *names)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"{COUNT} graphs, 0 failed" in done.stdout

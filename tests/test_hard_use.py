@@ -21,7 +21,8 @@ from effort import long
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl, runtime
-from opweave.dsl import DType, TensorType, compiling, ops
+from opweave.compiler import compiling
+from opweave.dsl import DType, TensorType, ops
 from opweave.errors import IRError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

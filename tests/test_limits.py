@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from opweave import dsl
-from opweave.cli import driver
 from opweave.cli.main import main
+from opweave.cli.opt_tool import driver
 from opweave.dsl import DType, TensorType, ops
 from opweave.errors import OpweaveError
 

@@ -12,37 +12,48 @@ PAGE = Path(__file__).resolve().parent.parent / "docs" / "ops.md"
 
 # The page's sections, in order, each with the modules that define its ops.
 FAMILIES = {
-    "Creation": ["creation", "fills"],
-    "Arithmetic": ["arithmetic", "pointwise"],
-    "Elementary functions": ["elementary"],
-    "Special functions": ["special"],
-    "Activations": ["activations"],
-    "Comparison and logic": ["logic"],
-    "Reductions": ["reductions", "products"],
-    "Sorting": ["ranking"],
-    "Shapes and views": ["views", "joining", "patterns", "reordering"],
-    "Slices, gathers and scatters": ["indexing", "synonyms", "gathers", "scatters"],
-    "Matrix products": ["contractions", "quantized", "routing"],
-    "Normalisation and attention": ["normalization", "attend", "transformer"],
-    "Positions": ["rotary", "positions"],
-    "Recurrent layers": ["recurrences"],
-    "Convolution, pooling and resizing": [
-        "convolutions",
-        "pooling",
-        "resampling",
-        "pooling_nd",
-        "interpolation",
-        "patches",
+    "Creation": ["shape.creation", "shape.ranges", "pytorch.constructors"],
+    "Arithmetic": ["math.arithmetic", "math.formulas"],
+    "Elementary functions": ["math.elementary"],
+    "Special functions": ["math.special"],
+    "Activations": ["nn.activations"],
+    "Comparison and logic": ["math.logic"],
+    "Reductions": ["reduce.reductions", "reduce.scans"],
+    "Sorting": ["indexing.sorting"],
+    "Shapes and views": [
+        "shape.views",
+        "shape.slicing",
+        "shape.joining",
+        "indexing.patterns",
+        "indexing.reordering",
     ],
-    "Fourier transforms": ["spectral"],
-    "Losses": ["losses"],
-    "Fused backward ops": ["backward"],
-    "Random numbers": ["randomness"],
-    "Control flow": ["control", "checks", "regions", "scanning"],
-    "Buffers": ["buffers"],
-    "Several devices or ranks": ["collectives"],
-    "Custom kernels": ["custom", "kernel_body"],
-    "Debugging": ["host", "definition"],
+    "Slices, gathers and scatters": [
+        "indexing.subscripts",
+        "pytorch.aliases",
+        "indexing.gathers",
+        "indexing.scatters",
+    ],
+    "Matrix products": ["linalg.contractions", "quantized.products", "linalg.experts"],
+    "Normalisation and attention": ["nn.normalization", "nn.attention", "nn.transformer"],
+    "Positions": ["nn.rotary", "ggml.positions"],
+    "Recurrent layers": ["ggml.recurrent_layers"],
+    "Convolution, pooling and resizing": [
+        "nn.convolutions",
+        "nn.pooling",
+        "nn.resizing",
+        "pytorch.pooling",
+        "pytorch.interpolation",
+        "nn.patches",
+    ],
+    "Fourier transforms": ["linalg.fourier"],
+    "Losses": ["nn.losses"],
+    "Fused backward ops": ["ggml.backward"],
+    "Random numbers": ["nn.randomness"],
+    "Control flow": ["control.flow", "reduce.conditions", "control.regions", "control.scan"],
+    "Buffers": ["indexing.buffers"],
+    "Several devices or ranks": ["distributed.collectives"],
+    "Custom kernels": ["dsl.custom", "custom.kernel_body"],
+    "Debugging": ["control.callbacks", "core.definition"],
 }
 
 INTRODUCTION = """\
@@ -63,7 +74,7 @@ def public_ops() -> dict[str, Callable[..., Any]]:
 
 
 def _family(function: Callable[..., Any]) -> str:
-    module = function.__module__.rpartition(".")[2]
+    module = ".".join(function.__module__.split(".")[-2:])
     for title, modules in FAMILIES.items():
         if module in modules:
             return title

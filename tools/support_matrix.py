@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from opweave.cli import support
-from opweave.cli.support import BACK_ENDS, LISTS, MEANINGS, Mark, Results, Row
+from opweave.cli import support_matrix
+from opweave.cli.support_matrix import BACK_ENDS, LISTS, MEANINGS, Mark, Results, Row
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs" / "support.md"
@@ -102,7 +102,7 @@ def render(results: Results) -> str:
     """The text of the page."""
     lists = {title: results.rows(name) for name, title in LISTS.items()}
     sums = [
-        [f"[{title}](#{title.lower()})", str(len(rows)), *support.totals(rows)]
+        [f"[{title}](#{title.lower()})", str(len(rows)), *support_matrix.totals(rows)]
         for title, rows in lists.items()
     ]
     parts = [INTRODUCTION, _table(["List", "Rows", *BACK_ENDS], sums)]

@@ -35,7 +35,8 @@ def check_spared(options: argparse.Namespace, output: str | None) -> None:
 
 def load(options: argparse.Namespace, device: str | None = None) -> Executable:
     """The first byte tells the two kinds apart, since a pipe's name does not."""
-    from opweave.runtime.saved import container, loading
+    from opweave.runtime import loading
+    from opweave.runtime.saved import container
 
     with open(options.file, "rb") as file:
         if file.peek(1)[:1] not in (b"", container.MAGIC[:1]):
@@ -46,7 +47,8 @@ def load(options: argparse.Namespace, device: str | None = None) -> Executable:
 
 
 def _compiled(options: argparse.Namespace, data: bytes, device: str | None) -> Executable:
-    from opweave.dsl import compiling, replaying, shipping
+    from opweave.compiler import compiling, executables
+    from opweave.dsl import importing
 
     try:
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
@@ -54,8 +56,8 @@ def _compiled(options: argparse.Namespace, data: bytes, device: str | None) -> E
         raise IRError(
             f"{options.file} is not a saved opweave executable, and is not UTF-8 text"
         ) from None
-    function = shipping.read_traced(text, options.file)
-    if device and DeviceRef.from_device(device).is_gpu() != bool(compiling.gpus_of(function)):
+    function = executables.read_function(text, options.file)
+    if device and not DeviceRef.from_device(device).is_gpu() and compiling.gpus_of(function):
         raise DeviceError(f"the types in {options.file} are not for {device}")
     names = [weight.names[0] for weight in function.weights]
     weights = _weights(options.weights, names) if options.weights else {}
@@ -64,7 +66,7 @@ def _compiled(options: argparse.Namespace, data: bytes, device: str | None) -> E
             f"the weight {missing[0]!r} of {options.file} was not supplied",
             f"It is not in {options.weights}." if options.weights else "Give --weights.",
         )
-    return replaying.from_function(function, weights, device or "cpu").compile()
+    return importing.from_function(function, weights, device or "cpu").compile()
 
 
 @contextlib.contextmanager

@@ -20,14 +20,20 @@ _mlir.globals.dialect_search_modules = []
 _DIALECTS = ["arith", "cf", "func", "irdl", "linalg", "llvm", "math", "scf", "tensor", "vector"]
 
 _creation = threading.RLock()
-_setup: list[Callable[[], None]] = []
 _contexts: list[Any] = []
+_declarations: list[Callable[[], None]] = []
 
 
-def on_new_context(setup: Callable[[], None]) -> Callable[[], None]:
-    """Registers work to do once, when the context is made."""
-    _setup.append(setup)
-    return setup
+def declares_ow(declare: Callable[[], None]) -> None:
+    """Registers the work that `load_ow` does."""
+    _declarations.append(declare)
+
+
+def load_ow() -> None:
+    """Declares the `ow` dialect, once. A compile that prints no `ow` op never needs it."""
+    with _creation, active():
+        while _declarations:
+            _declarations.pop()()
 
 
 def context() -> Any:
@@ -38,9 +44,6 @@ def context() -> Any:
             for name in _DIALECTS:
                 made.get_dialect_descriptor(name)  # Loads it.
             made.enable_multithreading(False)  # Python callbacks deadlock on MLIR's threads.
-            with made, ir.Location.unknown():
-                for setup in _setup:
-                    setup()
             _contexts.append(made)
         return _contexts[0]
 
@@ -90,6 +93,11 @@ def create_function(
     where = ir.InsertionPoint(module.body)
     function = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=where)
     return function.regions[0].blocks.append(*inputs)
+
+
+def create(name: str, type_: Any, operands: Sequence[Any] = (), **attributes: Any) -> Any:
+    """The result of a new op at the current insertion point."""
+    return ir.Operation.create(name, [type_], operands, attributes).result
 
 
 def to_text(module: Any, locations: bool = False) -> str:

@@ -1,21 +1,20 @@
 """The public interface: graphs, their types, and function transforms. Ops are in `dsl.ops`."""
 
 from opweave.devices import DeviceKind, DeviceRef
+from opweave.dialect.core.nodes import Value
+from opweave.dialect.core.types import BufferType, Shape, TensorType
 from opweave.dialect.ops import (
     ConvInputLayout,
     FilterLayout,
     InterpolationMode,
     QuantizationEncoding,
 )
-from opweave.dialect.types import BufferType, Shape, TensorType
-from opweave.dialect.value import Value
 from opweave.dims import Dim
 from opweave.dsl import ops, optim
 from opweave.dsl.custom import register_callback, register_kernel
-from opweave.dsl.derivatives import grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp
 from opweave.dsl.graphs import graph
-from opweave.dsl.mapping import vmap
-from opweave.dsl.max_engine import (
+from opweave.dsl.importing import from_mlir
+from opweave.dsl.max.engine import (
     CPU,
     Accelerator,
     InferenceSession,
@@ -23,14 +22,23 @@ from opweave.dsl.max_engine import (
     Tensor,
     accelerator_count,
 )
-from opweave.dsl.max_graph import Graph
-from opweave.dsl.max_values import BufferValue, TensorValue, Weight
-from opweave.dsl.overrides import checkpoint, custom_vjp
-from opweave.dsl.replaying import from_mlir
+from opweave.dsl.max.graph import Graph
+from opweave.dsl.max.values import BufferValue, TensorValue, Weight
+from opweave.dsl.transforms.derivatives import (
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    jvp,
+    value_and_grad,
+    vjp,
+)
+from opweave.dsl.transforms.overrides import checkpoint, custom_vjp
+from opweave.dsl.transforms.vectorizing import vmap
 from opweave.dtypes import DType
-from opweave.runtime.array import Array, Buffer
 from opweave.runtime.executable import Executable
-from opweave.runtime.world import World, world
+from opweave.runtime.memory.array import Array, Buffer
+from opweave.runtime.mpi import World, world
 
 __all__ = [
     "CPU",

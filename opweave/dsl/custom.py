@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from opweave.devices import DeviceRef
-from opweave.dialect import graph, promotion
-from opweave.dialect.definition import Composite, wrapper
-from opweave.dialect.ops import kernels
-from opweave.dialect.ops.kernel_body import max_over, min_over, sum_over
-from opweave.dialect.ops.kernels import CustomKernel
-from opweave.dialect.types import TensorType
-from opweave.dialect.value import Value
+from opweave.dialect.core import graph, promotion
+from opweave.dialect.core.definition import Composite, wrapper
+from opweave.dialect.core.nodes import Value
+from opweave.dialect.core.types import TensorType
+from opweave.dialect.ops.custom import kernels
+from opweave.dialect.ops.custom.kernel_body import max_over, min_over, sum_over
+from opweave.dialect.ops.custom.kernels import CustomKernel
 from opweave.errors import ArgumentError, DeviceError
 
 __all__ = [

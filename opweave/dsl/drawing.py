@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opweave.dialect import convert, mlir, ops
-from opweave.dialect.graph import Block, Function, Op
-from opweave.dialect.value import Value
-from opweave.dsl import compiling
+from opweave.compiler import compiling
+from opweave.dialect import ops
+from opweave.dialect.core.definition import DEFINITIONS
+from opweave.dialect.core.graph import Function
+from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.errors import Source
-from opweave.passes.fuse import Group, partition
-from opweave.passes.roots import ALIASES, VIEWS
+from opweave.passes.analysis.traits import ALIASES, VIEWS
+from opweave.passes.fusion.grouping import Group, partition
 
 KERNEL, HOST, ARGUMENT, WEIGHT = "#cfe2f7", "#fbe7c0", "#d5ecd0", "#e8e8e8"
 WIDEST_SOURCE = 56  # Characters.
@@ -98,19 +99,13 @@ class _Painter:
 
     def regions(self, parent: Any, op: Op, node: str) -> None:
         """A frame for each region, which takes its arguments from `node` and yields to it."""
-        names = [p.name for p in op.definition.parameters if p.role == "region"]
+        names = [p.name for p in DEFINITIONS[op.definition.name].parameters if p.role == "region"]
         for name, region in zip(names, op.regions, strict=True):
             label = f"{op.definition.name}: {name}"
             frame = parent.add_subgraph(name=f"cluster{next(self.serials)}", label=label)
             self.nodes |= dict.fromkeys(region.args, node)
             self.block(frame, region)
             self.arrows(region.outputs, node, style="dashed")
-
-
-def _at_stage(function: Function, stage: str) -> Function:
-    module = compiling.lowered(function, stage)
-    with mlir.active():
-        return convert.read_function(module.body.operations[0])
 
 
 def draw(traced: Function, labels: Sequence[str]) -> Drawing:
@@ -127,8 +122,10 @@ def draw(traced: Function, labels: Sequence[str]) -> Drawing:
     canvas.node_attr.update(font, shape="plain")
     canvas.edge_attr.update(font, arrowsize=0.7)
 
-    fused, launched = _at_stage(traced, "fused"), _at_stage(traced, "linalg").body.walk()
-    painter = _Painter(canvas, (op.kernel for op in launched if op.definition is ops.launch))
+    fused, launched = (compiling.lowered(traced, x).functions[0] for x in ("fused", "linalg"))
+    painter = _Painter(
+        canvas, (op.kernel for op in launched.body.walk() if op.definition is ops.launch)
+    )
     titles = [(label, ARGUMENT) for label in labels] + [
         (", ".join(weight.names) + " (prepared)" * bool(weight.prepared_by), WEIGHT)
         for weight in fused.weights

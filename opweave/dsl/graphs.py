@@ -5,32 +5,38 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import optree
 
+from opweave.compiler import compiling, executables
 from opweave.devices import DeviceRef, parse_device
-from opweave.dialect import graph as ir_graph
-from opweave.dialect import mlir, ops, promotion, twins
-from opweave.dialect.cloning import Cloner, renamed_dims
-from opweave.dialect.graph import Function, scope
-from opweave.dialect.ops.kernels import forget_bodies
-from opweave.dialect.types import Type
-from opweave.dialect.value import Value
+from opweave.dialect import ops
+from opweave.dialect.core import graph as ir_graph
+from opweave.dialect.core import promotion, python_floats
+from opweave.dialect.core.cloning import Cloner, renamed_dims
+from opweave.dialect.core.graph import Function, scope
+from opweave.dialect.core.nodes import Value
+from opweave.dialect.core.types import Type
+from opweave.dialect.ops.custom.kernels import forget_bodies
 from opweave.dims import Size, symbols
-from opweave.dsl import compiling, shipping, tracing
+from opweave.dsl import tracing
+from opweave.dsl.replay import replay
 from opweave.dsl.signatures import Form, Parameters
-from opweave.errors import ArgumentError
-from opweave.runtime.array import Buffer
-from opweave.runtime.convention import Convention
+from opweave.errors import ArgumentError, DerivativeError
+from opweave.runtime.call.convention import Convention
+from opweave.runtime.call.keywords import Keywords
 from opweave.runtime.executable import Executable
-from opweave.runtime.keywords import Keywords
+from opweave.runtime.gpu.discovery import APIS
 from opweave.runtime.locks import ForgottenOnFork
+from opweave.runtime.memory.array import Buffer
+from opweave.runtime.memory.snapshots import Snapshots
+from opweave.runtime.memory.weights import Weight
 from opweave.runtime.profile import Event, Profile
-from opweave.runtime.snapshots import Snapshots
-from opweave.runtime.weights import Weight
 
 if TYPE_CHECKING:
+    from opweave.compiler.user_passes import UserPasses
     from opweave.dsl.drawing import Drawing
 
 PROFILED_CALLS = 7
@@ -53,6 +59,12 @@ def _never(*args: Any) -> None:
     return None
 
 
+def _user_passes(entries: Sequence[Any]) -> UserPasses:
+    from opweave.compiler.user_passes import UserPasses  # Late: it imports the compiler proper.
+
+    return UserPasses(entries)
+
+
 class GraphFunction:
     """A function that is compiled once for each signature that it is called with."""
 
@@ -63,6 +75,7 @@ class GraphFunction:
         device: str | DeviceRef,
         weights: Mapping[str, Any] | None,
         static_argnames: Sequence[str],
+        passes: Sequence[Any] = (),
     ) -> None:
         if not callable(fn):
             raise ArgumentError(f"dsl.graph takes a function, not {fn!r}")
@@ -73,6 +86,8 @@ class GraphFunction:
         self._device = DeviceRef.GPU() if self._device.is_gpu() else self._device
         self._name = getattr(fn, "__name__", type(fn).__name__)
         self._parameters = Parameters(fn, self._name, inputs, static_argnames, self._device)
+        self._pass_list = [passes] if isinstance(passes, str) else list(passes)
+        self._passes = _user_passes(self._pass_list) if self._pass_list else None
         self._executables: dict[Any, Executable] = {}
         self._snapshots = Snapshots()
         self._lock = ForgottenOnFork()
@@ -92,7 +107,12 @@ class GraphFunction:
         if made is None or made._function.__self__ is not instance:  # A copy has the original's.
             method, parameters = types.MethodType(self._function, instance), self._parameters
             made = vars(instance)[slot] = GraphFunction(
-                method, parameters.inputs, self._place, self._named, [*parameters.statics]
+                method,
+                parameters.inputs,
+                self._place,
+                self._named,
+                [*parameters.statics],
+                self._pass_list,
             )
         return made
 
@@ -125,8 +145,10 @@ class GraphFunction:
         """The IR for these arguments at `"traced"`, `"fused"`, `"linalg"` or `"target"`."""
         function, _ = self._trace_examples(args, kwargs)
         kind = parse_device(self._place)[0]
-        target = "cuda" if kind in ("cpu", "gpu") and compiling.gpus_of(function) else kind
-        return mlir.to_text(compiling.lowered(function, stage, target))
+        on_gpu = kind if kind in APIS else "cuda"
+        return compiling.printed(
+            function, stage, on_gpu if compiling.gpus_of(function) or kind in APIS else "cpu"
+        )
 
     def draw(self, *args: Any, **kwargs: Any) -> Drawing:
         """A picture of the kernels for these arguments, with the ops and shapes in each."""
@@ -147,7 +169,7 @@ class GraphFunction:
             timed._run([Buffer(x, x._device_name) if isinstance(x, Buffer) else x for x in leaves])
             runs.append(events[:])
             events.clear()
-        return Profile(runs[1:])
+        return Profile(runs[1:], timed._linked.program.schedules)
 
     def cache_info(self) -> CacheInfo:
         """How many calls found a compiled signature, and how many signatures were compiled."""
@@ -172,7 +194,13 @@ class GraphFunction:
         with self._lock.held:
             return self._trace(form, *self._parameters.types(leaves, form)).function, form
 
-    def _trace(self, form: Form, inputs: Sequence[Type], scalars: Sequence[type | None]) -> Traced:
+    def _trace(
+        self,
+        form: Form,
+        inputs: Sequence[Type],
+        scalars: Sequence[type | None],
+        device: DeviceRef | None = None,
+    ) -> Traced:
         def body(*args: Value) -> Any:
             leaves = [
                 promotion.weaken(x) if weak else x for x, weak in zip(args, scalars, strict=True)
@@ -183,7 +211,9 @@ class GraphFunction:
         self._snapshots.begin_trace()
         forget_bodies()
         recorder = tracing.Recorder(self._named, self._snapshots)
-        function, results = tracing.trace(name, body, inputs, self._device, recorder)
+        function, results = tracing.trace(name, body, inputs, device or self._device, recorder)
+        if self._passes:
+            function = self._passes(function)
         return Traced(function, results, recorder.arrays)
 
     def _checked_function(self, *args: Any, **kwargs: Any) -> Any:
@@ -213,7 +243,7 @@ class GraphFunction:
         convention = Convention(
             self._name, form.tree, results, self._parameters.labels(form), scalars, keywords
         )
-        executable = shipping.assemble(function, self._place, convention, sources, events)
+        executable = executables.assemble(function, self._place, convention, sources, events)
         self._snapshots.keep_traced()
         return executable
 
@@ -243,6 +273,8 @@ class GraphFunction:
             t and sizes and x.type.with_shape(t.shape)
             for x, t in zip(values, declared, strict=True)
         ]
+        if self._passes:
+            return self._call_through_passes(form, values)
         trees = []
 
         def body(*stand_ins: Value) -> list[Value]:
@@ -250,7 +282,7 @@ class GraphFunction:
             given = [next(replaced) if type_ else x for x, type_ in zip(values, inner, strict=True)]
             with scope.recorder.subgraph(prefix, self._named, self._snapshots):
                 returned = promotion.as_values(form.apply(self._checked_function, given))
-                results, tree = tracing.flatten_results(twins.split(returned))
+                results, tree = tracing.flatten_results(python_floats.split(returned))
             trees.append(tree)
             return results
 
@@ -259,7 +291,24 @@ class GraphFunction:
         cloner = Cloner(renamed_dims(block, set() if sizes else outer) | sizes)
         actual = [x for x, type_ in zip(values, inner, strict=True) if type_]
         region = ir_graph.build([], lambda: cloner.inline(block, actual))
-        return twins.joined(trees[0].unflatten(ops.call_op(region, self._name)))
+        return python_floats.joined(trees[0].unflatten(ops.call_op(region, self._name)))
+
+    def _call_through_passes(self, form: Form, values: Sequence[Value]) -> Any:
+        """Passes work on whole functions, so this is traced apart, for the caller's types."""
+        if self._passes and self._passes.lowers and scope.derivatives:
+            raise DerivativeError(
+                f"the passes of {self._name} lower it, which loses what a derivative goes by",
+                "Give passes= to the graph that takes the derivative.",
+            )
+        scalars = [float if x.is_weak else None for x in values]
+        values = [python_floats.wide(x) if x.is_weak else x for x in values]
+        with self._lock.held:
+            traced = self._trace(form, [x.type for x in values], scalars, scope.device)
+        known = {name: scope.recorder.weight(x, None) for name, x in traced.weights.items() if x}
+        function = traced.function
+        kept = symbols(*(size for x in values for size in x.shape))
+        body = Cloner(renamed_dims(function.body, kept)).region(function.body)
+        return traced.results.unflatten(replay(replace(function, body=body), values, known))
 
 
 @overload
@@ -273,6 +322,7 @@ def graph(  # type: ignore[misc]
     device: str | DeviceRef = "cpu",
     weights: Mapping[str, Any] | None = None,
     static_argnames: Sequence[str] = (),
+    passes: Sequence[Any] = (),
 ) -> Any:
     """Compiles a function of tensors. Use it as `@dsl.graph` or `@dsl.graph(inputs=[...])`.
 
@@ -282,7 +332,8 @@ def graph(  # type: ignore[misc]
         device: Where it runs: `"cpu"`, `"vulkan"` or `"cuda"`, with an optional `:id`.
         weights: Arrays by name, for `ops.constant_external`. Captured arrays need no entry.
         static_argnames: Parameters that are Python values. Each new value compiles again.
+        passes: Passes to run on the traced function: registered ones, or upstream pipelines.
     """
     if fn is None:
-        return lambda fn: GraphFunction(fn, inputs, device, weights, static_argnames)
-    return GraphFunction(fn, inputs, device, weights, static_argnames)
+        return lambda fn: GraphFunction(fn, inputs, device, weights, static_argnames, passes)
+    return GraphFunction(fn, inputs, device, weights, static_argnames, passes)

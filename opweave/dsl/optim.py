@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import optree
 
-from opweave.dialect.value import Value
+from opweave.dialect.core.nodes import Value
 from opweave.dsl import ops
 from opweave.dsl.graphs import graph
 from opweave.dtypes import DType, as_dtype, compute_dtype
 from opweave.errors import ArgumentError, DTypeError, ShapeError
-from opweave.runtime import nests
-from opweave.runtime.array import Buffer, to_numpy
-from opweave.runtime.world import World
+from opweave.runtime.call import nests
+from opweave.runtime.memory.array import Buffer, to_numpy
+from opweave.runtime.mpi import World
 
 __all__ = [
     "SGD",

@@ -11,14 +11,14 @@ import optree
 
 from opweave import dims
 from opweave.devices import DeviceRef
-from opweave.dialect.types import BufferType, TensorType, Type
-from opweave.dialect.value import Value
+from opweave.dialect.core.nodes import Value
+from opweave.dialect.core.types import BufferType, TensorType, Type
 from opweave.dims import Size
 from opweave.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from opweave.runtime import nests
-from opweave.runtime.arguments import as_array
-from opweave.runtime.array import Array, Buffer
-from opweave.runtime.convention import WIDE, is_python_scalar
+from opweave.runtime.call import nests
+from opweave.runtime.call.arguments import as_array
+from opweave.runtime.call.convention import WIDE, is_python_scalar
+from opweave.runtime.memory.array import Array, Buffer
 
 
 def _nuances(value: Any) -> object:

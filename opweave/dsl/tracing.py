@@ -6,15 +6,16 @@ from typing import Any
 
 import optree
 
-from opweave import askers
+from opweave import size_questions
 from opweave.devices import DeviceRef
-from opweave.dialect import graph, promotion, registration
-from opweave.dialect.graph import Block, Function, WeightSource, scope
-from opweave.dialect.types import TensorType, Type
-from opweave.dialect.value import Value
+from opweave.dialect.core import graph, promotion
+from opweave.dialect.core.checking import check_symbols
+from opweave.dialect.core.graph import Function, WeightSource, scope
+from opweave.dialect.core.nodes import Block, Value
+from opweave.dialect.core.types import TensorType, Type
 from opweave.errors import ArgumentError, DTypeError, ShapeError
-from opweave.runtime.snapshots import Snapshots
-from opweave.runtime.weights import Weight
+from opweave.runtime.memory.snapshots import Snapshots
+from opweave.runtime.memory.weights import Weight
 
 
 class Recorder:
@@ -116,8 +117,8 @@ def trace(
     recorder: Recorder,
 ) -> tuple[Function, optree.PyTreeSpec]:
     """The function that `body` computes, and the structure of its results."""
-    with graph.isolated(device, recorder), askers.tracing():
+    with graph.isolated(device, recorder), size_questions.tracing():
         block, tree = trace_block(body, types)
     function = Function(name, block, [WeightSource((weight,)) for weight in recorder.arrays])
-    registration.check_symbols(function)
+    check_symbols(function)
     return function, tree

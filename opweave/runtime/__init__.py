@@ -1,7 +1,7 @@
 """What runs a compiled graph. Nothing in here imports MLIR."""
 
-from opweave.runtime.array import Array, Buffer
 from opweave.runtime.executable import Executable
-from opweave.runtime.saved.loading import load
+from opweave.runtime.loading import load
+from opweave.runtime.memory.array import Array, Buffer
 
 __all__ = ["Array", "Buffer", "Executable", "load"]

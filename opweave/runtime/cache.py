@@ -17,7 +17,6 @@ import xxhash
 from opweave.errors import ArgumentError
 from opweave.runtime import settings
 from opweave.runtime.atomic import replacing
-from opweave.runtime.machine import Machine
 
 MOST_BYTES = 2**29
 _SUFFIX = ".opweave"
@@ -40,25 +39,40 @@ def compiler_version() -> bytes:
     return xxhash.xxh3_128_digest(b"".join(path.read_bytes() for path in sources))
 
 
-def cached(key: str, machine: Machine, make: Callable[[], bytes]) -> bytes:
-    """What `make` gave for this key, compiler and machine, now or in an earlier process."""
-    name = xxhash.xxh3_128_hexdigest(compiler_version() + f"{machine}{key}".encode())
-    path = None
+def _path(key: str) -> Path | None:
+    name = xxhash.xxh3_128_hexdigest(compiler_version() + key.encode(errors="surrogatepass"))
     with contextlib.suppress(OSError):
-        path = (place := folder()) and place / f"{name}{_SUFFIX}"
-    if path is None:
-        return make()
+        return (place := folder()) and place / f"{name}{_SUFFIX}"
+    return None
+
+
+def _checksum(path: Path, data: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(path.stem.encode() + data)
+
+
+def find(key: str) -> bytes | None:
+    """What this compiler kept under `key`, in this process or an earlier one."""
     with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:16] == xxhash.xxh3_128_digest(name.encode() + stored[16:]):
+        stored = path.read_bytes() if (path := _path(key)) else b""
+        if path and stored[:16] == _checksum(path, stored[16:]):
             with contextlib.suppress(OSError):
                 os.utime(path)
             return stored[16:]
-    data = make()
+    return None
+
+
+def keep(key: str, data: bytes) -> None:
     with contextlib.suppress(OSError):
-        _write(path, xxhash.xxh3_128_digest(name.encode() + data) + data)
-        if name.startswith("0") or len(data) > MOST_BYTES // 1000:  # Listing the folder is slow.
-            trim(MOST_BYTES)
+        if path := _path(key):
+            _write(path, _checksum(path, data) + data)
+            if path.name.startswith("00") or len(data) > MOST_BYTES // 1000:  # Listing is slow.
+                trim(MOST_BYTES)
+
+
+def cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """What `make` gave for this key, now or earlier."""
+    if (data := find(key)) is None:
+        keep(key, data := make())
     return data
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import optree
 
 from opweave.errors import ArgumentError
-from opweave.runtime import nests
-from opweave.runtime.arguments import Expected
 from opweave.runtime.atomic import PathLike
-from opweave.runtime.convention import Convention
-from opweave.runtime.linking import Linked
+from opweave.runtime.call import nests
+from opweave.runtime.call.arguments import Expected
+from opweave.runtime.call.convention import Convention
+from opweave.runtime.call.linking import Linked
 from opweave.runtime.profile import Event
 from opweave.runtime.saved import saving
 from opweave.runtime.saved.portable import compiler

@@ -6,9 +6,9 @@ A step names memory by its position in `Plan.memories`, and an error by its posi
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from opweave.dims import Size
 from opweave.dtypes import DType
@@ -146,6 +146,7 @@ Step: TypeAlias = (
     Allocate | Launch | Copy | Bind | Check | Require | Branch | Repeat | Callback | Collective
 )
 SomeStep = TypeVar("SomeStep")
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -206,6 +207,19 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class CpuKernel:
+    """A function `void symbol(i64 *args, i64 begin, i64 end, void *scratch)`, and how to run it."""
+
+    symbol: str
+    sizes: tuple[str, ...]
+    tasks: Size
+    scratch_bytes: Size  # For each thread.
+    work: Size  # Roughly the number of vector instructions.
+    image: bytes = b""
+    watched: CpuKernel | None = None  # In the checking mode, the copy that reports unset memory.
+
+
+@dataclass(frozen=True)
 class Phase:
     """One SPIR-V or PTX entry point, which takes its record, the status word and a round.
 
@@ -239,3 +253,15 @@ class Program:
     plans: tuple[Plan, ...]
     images: tuple[bytes, ...]
     gpu_kernels: tuple[GpuKernel, ...] = ()
+    schedules: tuple[tuple[str, str], ...] = ()  # Each kernel's name, and how it is run.
+
+
+def mapped(part: Part, change: Callable[[Any], Any]) -> Part:
+    """Any of the records here, with `change` applied to all that is in it, the innermost first."""
+    found: Any = part
+    if type(found) is tuple:
+        found = tuple(mapped(item, change) for item in found)
+    elif type(found).__module__ == __name__:
+        found = type(found)(*(mapped(field, change) for field in vars(found).values()))
+    changed: Part = change(found)
+    return changed

@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -41,6 +41,7 @@ class KernelTime:
     gflops: float  # Per second, as is the next.
     gigabytes: float
     lines: tuple[str, ...]
+    schedule: str = ""
 
 
 def _lines(events: Sequence[Event]) -> tuple[str, ...]:
@@ -51,21 +52,29 @@ def _lines(events: Sequence[Event]) -> tuple[str, ...]:
 class Profile:
     """The result of `g.profile(*args)`. Print it, read `rows`, or call `save_trace`."""
 
-    def __init__(self, runs: Sequence[Sequence[Event]]) -> None:
+    def __init__(
+        self, runs: Sequence[Sequence[Event]], schedules: Iterable[tuple[str, str]] = ()
+    ) -> None:
         by_kernel: dict[str, list[list[Event]]] = defaultdict(lambda: [[] for _ in runs])
         for number, run in enumerate(runs):
             for event in run:
                 by_kernel[event.kernel][number].append(event)
         self._events = runs[-1]
-        rows = [self._row(kernel, events) for kernel, events in by_kernel.items()]
+        chosen = dict(schedules)
+        rows = [
+            self._row(kernel, events, chosen.get(kernel, ""))
+            for kernel, events in by_kernel.items()
+        ]
         self.rows = sorted(rows, key=lambda row: -row.seconds)
 
     @staticmethod
-    def _row(kernel: str, runs: Sequence[Sequence[Event]]) -> KernelTime:
+    def _row(kernel: str, runs: Sequence[Sequence[Event]], schedule: str) -> KernelTime:
         nanoseconds = max(statistics.median(sum(e.end - e.start for e in run) for run in runs), 1)
         flops, moved = sum(e.flops for e in runs[-1]), sum(e.bytes for e in runs[-1])
         rates = flops / nanoseconds, moved / nanoseconds
-        return KernelTime(kernel, len(runs[-1]), nanoseconds * 1e-9, *rates, _lines(runs[-1]))
+        return KernelTime(
+            kernel, len(runs[-1]), nanoseconds * 1e-9, *rates, _lines(runs[-1]), schedule
+        )
 
     @property
     def seconds(self) -> float:
@@ -74,12 +83,15 @@ class Profile:
 
     def __repr__(self) -> str:
         width = max([len("kernel"), *(len(row.kernel) for row in self.rows)])
-        lines = [f"{'kernel':{width}} launches         ms  share  GFLOP/s    GB/s  source"]
+        sources = [" ".join(row.lines) for row in self.rows]
+        room = max(map(len, ["source", *sources]))
+        heads = f"launches         ms  share  GFLOP/s    GB/s  {'source':{room}}  schedule"
+        lines = [f"{'kernel':{width}} {heads}"]
         lines += [
             f"{row.kernel:{width}} {row.launches:8} {row.seconds * 1e3:10.3f} "
             f"{row.seconds / self.seconds:6.1%} {row.gflops:8.1f} {row.gigabytes:7.1f}  "
-            + " ".join(row.lines)
-            for row in self.rows
+            f"{source:{room}}  {row.schedule}".rstrip()
+            for row, source in zip(self.rows, sources, strict=True)
         ]
         return "\n".join(
             [*lines, f"{'total':{width}} {len(self._events):8} {self.seconds * 1e3:10.3f}"]

@@ -1,7 +1,8 @@
-"""A `Program` as bytes: a JSON description, and then its binary parts."""
+"""The records of `plan` as bytes: a JSON description, and then its binary parts."""
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from opweave import dims
@@ -20,8 +21,9 @@ _MAKERS: dict[str, Any] = _RECORDS | {
 }
 
 
-def dumps(program: plan.Program) -> bytes:
-    blobs = bytearray()
+def dumps(record: Any, lines: Sequence[Source] = ()) -> bytes:
+    """A source that is one of `lines` is stored as its position, so that it may move."""
+    blobs, positions = bytearray(), {line[:3]: i for i, line in enumerate(lines)}
 
     def encode(value: Any) -> Any:
         if isinstance(value, bytes):
@@ -38,22 +40,24 @@ def dumps(program: plan.Program) -> bytes:
         if isinstance(value, dims.Atom):
             return {"Symbol": [value.text]}
         if isinstance(value, Source):
-            return {"Source": list(value[:3])}
+            known = value[:3] in positions
+            return {"line": positions[value[:3]]} if known else {"Source": list(value[:3])}
         if dataclasses.is_dataclass(value):
             return {type(value).__name__: [encode(field) for field in vars(value).values()]}
         return [encode(item) for item in value] if isinstance(value, tuple) else value
 
-    return json.dumps(encode(program)).encode() + b"\n" + blobs
+    return json.dumps(encode(record)).encode() + b"\n" + blobs
 
 
-def loads(data: bytes) -> plan.Program:
+def loads(data: bytes, lines: Sequence[Source] = ()) -> Any:
     description, _, blobs = data.partition(b"\n")
 
     def decode(value: Any) -> Any:
         if isinstance(value, dict):
             ((name, fields),) = value.items()
+            if name == "line":
+                return lines[fields]
             return blobs[slice(*fields)] if name == "bytes" else _MAKERS[name](*map(decode, fields))
         return tuple(map(decode, value)) if isinstance(value, list) else value
 
-    program: plan.Program = decode(json.loads(description))
-    return program
+    return decode(json.loads(description))

@@ -19,8 +19,8 @@ import torch
 from fuzz.oracle import Expectation
 from fuzz.trials import COMPARISONS, USUAL, Trial, compare
 from opweave.errors import DeviceError
-from opweave.lowering.cpu import pool
-from opweave.runtime import cache, settings
+from opweave.lowering.cpu.support import pool
+from opweave.runtime import settings
 from opweave.runtime.gpu.discovery import APIS, device_count
 
 THREADS = 3
@@ -33,7 +33,7 @@ def _prepare():
     os.environ["OPWEAVE_NUM_THREADS"] = str(THREADS)
     os.environ["OPWEAVE_CHECK_MEMORY"] = settings.text("OPWEAVE_CHECK_MEMORY") or "1"
     pool.PARALLEL_WORK = 0
-    cache.cached = lambda key, machine, make: make()
+    os.environ |= {"OPWEAVE_CACHE_DIR": "off", "OPWEAVE_CHECK_IR": "1"}
     torch.set_num_threads(1)
     gc.freeze()  # Collections need not walk PyTorch's objects.
 
@@ -41,7 +41,7 @@ def _prepare():
 def _require_gpus(names):
     """Asks in another process, because workers cannot use a driver that was opened before them."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as other:
-        list(other.map(device_count, [name for name in names if name in APIS]))
+        list(other.map(device_count, [api for api in APIS if any(api in name for name in names)]))
 
 
 def _restart_watchdog():

@@ -2,21 +2,28 @@
 
 import contextlib
 import ctypes
-import functools
+import os
+import random
 from unittest import mock
 
 import numpy as np
 
 from fuzz.oracle import Expectation, MismatchError
 from opweave import dsl
-from opweave.dialect import convert, mlir, registration
-from opweave.dsl import compiling, ops
-from opweave.lowering import stages
-from opweave.passes import fuse
+from opweave.compiler import compiling, pipeline
+from opweave.dialect import mlir
+from opweave.dialect.text.parsing import parse
+from opweave.dsl import ops
+from opweave.lowering.schedules import forcing
 from opweave.runtime.abi import POOL_WORDS, Pool
-from opweave.runtime.machine import Machine
+from opweave.runtime.cpu.machine import Machine
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
+UPSTREAM_PASSES = [
+    "canonicalize", "cse", "linalg-fuse-elementwise-ops", "linalg-fold-unit-extent-dims",
+    "linalg-inline-scalar-operands", "linalg-specialize-generic-ops", "loop-invariant-code-motion",
+    "sccp",
+]  # fmt: skip
 
 
 @contextlib.contextmanager
@@ -50,8 +57,8 @@ def _expectations(program):
     return [Expectation(program, call) for call in range(len(program.calls))]
 
 
-def with_reference(program, expectations=None, what="fused"):
-    graph = program.graph()
+def with_reference(program, expectations=None, what="fused", passes=()):
+    graph = program.graph(passes=passes)
     for call, expected in enumerate(expectations or _expectations(program)):
         found = _call_on_one_and_many_threads(graph, program.parameters, expected.arguments)
         expected.check(found, f"{what}, call {call}")
@@ -60,10 +67,10 @@ def with_reference(program, expectations=None, what="fused"):
 @contextlib.contextmanager
 def without_fusion():
     """No canonicalization, and a kernel for each primitive."""
-    apart = functools.partial(fuse.group_into_kernels, fuse=False)
+    unfused = [name for name in pipeline.FUSE if name != "group"]
     with (
-        mock.patch.object(fuse, "group_into_kernels", apart),
-        mock.patch.dict(stages.STAGES, fused=["fuse"]),
+        mock.patch.dict(pipeline.STAGES, fused=unfused),
+        mock.patch.dict(os.environ, OPWEAVE_CACHE_DIR="off"),
     ):
         yield
 
@@ -75,28 +82,43 @@ def unfused(program):
         with_reference(program, expectations, "unfused")
 
 
+def _random(program):
+    return random.Random(str(program))
+
+
 def reparsed(program):
-    """Each pass gets the parse of the printed IR, which must print the same again."""
-
-    def through_text(module):
-        text = mlir.to_text(module)
-        parsed = registration.parse(text)
-        if mlir.to_text(parsed) != text:
+    """Each stage prints the same once it is parsed, and the first two run from their text."""
+    graph = program.graph()
+    for stage in pipeline.STAGES:
+        text = graph.mlir(*program.arguments(0), stage=stage)
+        if mlir.to_text(parse(text)) != text:
             raise MismatchError(f"this IR prints otherwise after it is parsed:\n{text}")
-        return parsed
-
-    def lowered(function, stage, stays_here):
-        module = through_text(convert.write_module([function]))
-        for passes in filter(None, stages.STAGES.values()):
-            module = through_text(functools.reduce(_run_pass, passes, module))
-        return module
-
-    with mock.patch.object(compiling, "lowered", lowered):
-        with_reference(program, what="reparsed")
+    passes = _random(program).choice([["canonicalize"], ["canonicalize", "fuse"]])
+    with_reference(program, what=f"after {passes}", passes=passes)
 
 
-def _run_pass(module, name):
-    return stages.PASSES[name](module)
+def through_linalg(program):
+    """Lowered to linalg, changed by some upstream passes, and read back."""
+    draw = _random(program)
+    upstream = draw.choices(UPSTREAM_PASSES, k=draw.randrange(4))
+    passes = ["canonicalize", "fuse", "to-linalg", *(f"func.func({name})" for name in upstream)]
+    with_reference(program, what=f"after {upstream}", passes=passes)
+
+
+def scheduled(device, program):
+    """With a schedule drawn at random for each kernel."""
+    draw, drawn = _random(program), []
+
+    def choose(kernel, candidates):
+        drawn.append(draw.choice(candidates))
+        return drawn[-1]
+
+    try:
+        with forcing(choose):
+            with_reference(program) if device == "cpu" else on_gpu(device, program)
+    except Exception as error:
+        error.add_note("The schedules were " + ", ".join(map(str, drawn)))
+        raise
 
 
 def narrow_vectors(program):

@@ -101,9 +101,9 @@ class Program:
 
         return run
 
-    def graph(self, device="cpu"):
+    def graph(self, device="cpu", passes=()):
         types = [str(self.inputs[name]) for name in self.parameters]
-        return dsl.graph(self.function(dsl.ops), inputs=types, device=device)
+        return dsl.graph(self.function(dsl.ops), inputs=types, device=device, passes=passes)
 
     def at_first_sizes(self):
         """The same program with static shapes."""

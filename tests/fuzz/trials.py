@@ -18,18 +18,21 @@ from opweave.errors import ShapeError
 @dataclass(frozen=True)
 class Comparison:
     run: Callable
-    share: int  # Of the trials, in twentieths.
+    share: int  # How many trials of each round are its own.
     needs: dict = field(default_factory=dict)  # Arguments for `programs`.
 
 
 COMPARISONS = {
-    "reparsed": Comparison(comparisons.reparsed, 5),
-    "unfused": Comparison(comparisons.unfused, 4),
-    "vulkan": Comparison(functools.partial(comparisons.on_gpu, "vulkan"), 3),
+    "reparsed": Comparison(comparisons.reparsed, 2),
+    "linalg": Comparison(comparisons.through_linalg, 5),
+    "schedules": Comparison(functools.partial(comparisons.scheduled, "cpu"), 5),
+    "unfused": Comparison(comparisons.unfused, 2),
+    "vulkan-schedules": Comparison(functools.partial(comparisons.scheduled, "vulkan"), 2),
+    "vulkan": Comparison(functools.partial(comparisons.on_gpu, "vulkan"), 2),
     "derivatives": Comparison(derivatives, 2, {"floats": ("f64",)}),
     "mixed-derivatives": Comparison(derivatives, 1),
     "vmap": Comparison(comparisons.mapped, 2, {"static": True, "without": ("ragged",)}),
-    "avx2": Comparison(comparisons.narrow_vectors, 3),
+    "avx2": Comparison(comparisons.narrow_vectors, 2),
     "cuda": Comparison(functools.partial(comparisons.on_gpu, "cuda"), 3),
 }
 USUAL = [name for name in COMPARISONS if name != "cuda"]  # No software driver stands in for it.

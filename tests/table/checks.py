@@ -4,20 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from internals import launches
 
 from opweave import dsl
 from opweave.dialect import mlir
-from opweave.dialect.registration import parse
+from opweave.dialect.text.parsing import parse
 from opweave.dsl import ops
 from table.harness import SIZES, as_list, mismatch, widen
 
 LANES = 3
 
 
-def _graph(case, fn, specs, device="cpu"):
+def _graph(case, fn, specs, device="cpu", passes=()):
     """`fn` as a graph, which is compiled only once if the case has symbolic dims."""
     inputs = [spec.signature() for spec in specs] if case.symbolic else None
-    options = {"inputs": inputs, "weights": case.weights, "device": device}
+    options = {"inputs": inputs, "weights": case.weights, "device": device, "passes": passes}
     return dsl.graph(lambda *xs: tuple(as_list(fn(*xs))), **options)
 
 
@@ -26,9 +27,9 @@ def _arguments(specs, arrays, device="cpu"):
     return [dsl.Buffer(array, device) if spec.mutable else array.copy() for spec, array in pairs]
 
 
-def _compile(case, fn, specs, device="cpu"):
+def _compile(case, fn, specs, device="cpu", passes=()):
     """A function that gives the outputs, then the final contents of each buffer argument."""
-    graph = _graph(case, fn, specs, device)
+    graph = _graph(case, fn, specs, device, passes)
 
     def call(*arrays):
         args = _arguments(specs, arrays, device)
@@ -48,15 +49,15 @@ def _assert_match(case, what, got, want, gradient=False):
     assert problem is None, f"{what}: {problem}"
 
 
-def check_values(case, device="cpu"):
-    run = _compile(case, case.build, case.inputs, device)
+def check_values(case, device="cpu", passes=()):
+    run = _compile(case, case.build, case.inputs, device, passes)
     for arrays in case.samples():
         _assert_match(case, "value", run(*arrays), case.expected(arrays))
 
 
-def linalg_of(case, device):
+def launches_of(case, device):
     graph = _graph(case, case.build, case.inputs, device)
-    return graph.mlir(*_arguments(case.inputs, case.samples()[0]), stage="linalg")
+    return launches(graph, *_arguments(case.inputs, case.samples()[0]))
 
 
 def check_ir(case):

@@ -11,9 +11,9 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def _rows() -> Iterator[tuple[str, str]]:
-    from opweave.runtime import threads
+    from opweave.runtime.cpu import threads
+    from opweave.runtime.cpu.machine import Machine
     from opweave.runtime.gpu import discovery
-    from opweave.runtime.machine import Machine
 
     yield "cpu", f"{Machine.host().cpu}, {threads.thread_count()} threads"
     for api in discovery.APIS:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from opweave.cli.support import BACK_ENDS, LISTS, MEANINGS, Results, Row, totals
+from opweave.cli.support_matrix import BACK_ENDS, LISTS, MEANINGS, Results, Row, totals
 from opweave.errors import ArgumentError
 
 

@@ -42,15 +42,16 @@ def run(options: argparse.Namespace) -> None:
     import numpy as np
     import optree
 
-    from opweave.cli import arrays, matching
-    from opweave.runtime import Buffer, nests
+    from opweave.cli import arrays, input_matching
+    from opweave.runtime import Buffer
+    from opweave.runtime.call import nests
 
     programs.check_spared(options, options.output)
     executable = programs.load(options, options.device)
     convention, plan, gpu = executable._convention, executable._plan, executable._linked.gpu
     files = arrays.read(options.input)
     given = zip(
-        matching.match(options.file, convention, plan.inputs, files), plan.inputs, strict=True
+        input_matching.match(options.file, convention, plan.inputs, files), plan.inputs, strict=True
     )
     leaves, buffers = [arrays.restored(array, x.dtype.to_numpy()) for array, x in given], {}
     for i, on_gpu in enumerate(plan.on_gpu("argument")):

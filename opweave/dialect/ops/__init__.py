@@ -1,57 +1,63 @@
-"""Every op, a file per family. `opweave.dsl.ops` is the public part.
+"""Every op, a folder for each family. `opweave.dsl.ops` is the public part.
 
-Families reach each other through this package (`ops.sum`), at call time.
+A family imports only from those before it in this order: math, shape, control, reduce, indexing,
+linalg, nn, quantized, distributed, custom, and the spellings of PyTorch and ggml.
 """
 
-from opweave.dialect.ops.activations import *
-from opweave.dialect.ops.arithmetic import *
-from opweave.dialect.ops.attend import *
-from opweave.dialect.ops.backward import *
-from opweave.dialect.ops.buffers import *
-from opweave.dialect.ops.checks import *
-from opweave.dialect.ops.collectives import *
-from opweave.dialect.ops.contractions import *
-from opweave.dialect.ops.control import *
-from opweave.dialect.ops.convolutions import *
-from opweave.dialect.ops.creation import *
-from opweave.dialect.ops.elementary import *
-from opweave.dialect.ops.fills import *
-from opweave.dialect.ops.gathers import *
-from opweave.dialect.ops.host import *
-from opweave.dialect.ops.indexing import *
-from opweave.dialect.ops.interpolation import *
-from opweave.dialect.ops.joining import *
-from opweave.dialect.ops.kernel_body import *
-from opweave.dialect.ops.kernels import *
-from opweave.dialect.ops.logic import *
-from opweave.dialect.ops.losses import *
-from opweave.dialect.ops.normalization import *
-from opweave.dialect.ops.panels import *
-from opweave.dialect.ops.patches import *
-from opweave.dialect.ops.patterns import *
-from opweave.dialect.ops.pointwise import *
-from opweave.dialect.ops.pooling import *
-from opweave.dialect.ops.pooling_nd import *
-from opweave.dialect.ops.positions import *
-from opweave.dialect.ops.products import *
-from opweave.dialect.ops.quantized import *
-from opweave.dialect.ops.randomness import *
-from opweave.dialect.ops.ranking import *
-from opweave.dialect.ops.ranks import *
-from opweave.dialect.ops.recurrences import *
-from opweave.dialect.ops.reductions import *
-from opweave.dialect.ops.regions import *
-from opweave.dialect.ops.reordering import *
-from opweave.dialect.ops.resampling import *
-from opweave.dialect.ops.rotary import *
-from opweave.dialect.ops.routing import *
-from opweave.dialect.ops.scanning import *
-from opweave.dialect.ops.scatters import *
-from opweave.dialect.ops.slicing import *
-from opweave.dialect.ops.sorting import *
-from opweave.dialect.ops.special import *
-from opweave.dialect.ops.spectral import *
-from opweave.dialect.ops.synonyms import *
-from opweave.dialect.ops.transformer import *
-from opweave.dialect.ops.views import *
-from opweave.dialect.ops.windowing import *
+from opweave.dialect.core.nodes import library
+from opweave.dialect.core.patterns import splat_value as splat_value
+from opweave.dialect.ops.control.callbacks import *
+from opweave.dialect.ops.control.flow import *
+from opweave.dialect.ops.control.regions import *
+from opweave.dialect.ops.control.scan import *
+from opweave.dialect.ops.custom.kernel_body import *
+from opweave.dialect.ops.custom.kernels import *
+from opweave.dialect.ops.distributed.collectives import *
+from opweave.dialect.ops.distributed.mpi import *
+from opweave.dialect.ops.ggml.backward import *
+from opweave.dialect.ops.ggml.positions import *
+from opweave.dialect.ops.ggml.recurrent_layers import *
+from opweave.dialect.ops.indexing.buffers import *
+from opweave.dialect.ops.indexing.gathers import *
+from opweave.dialect.ops.indexing.patterns import *
+from opweave.dialect.ops.indexing.reordering import *
+from opweave.dialect.ops.indexing.scatters import *
+from opweave.dialect.ops.indexing.sorting import *
+from opweave.dialect.ops.indexing.subscripts import *
+from opweave.dialect.ops.linalg.contractions import *
+from opweave.dialect.ops.linalg.experts import *
+from opweave.dialect.ops.linalg.fourier import *
+from opweave.dialect.ops.math.arithmetic import *
+from opweave.dialect.ops.math.elementary import *
+from opweave.dialect.ops.math.formulas import *
+from opweave.dialect.ops.math.logic import *
+from opweave.dialect.ops.math.special import *
+from opweave.dialect.ops.nn.activations import *
+from opweave.dialect.ops.nn.attention import *
+from opweave.dialect.ops.nn.convolutions import *
+from opweave.dialect.ops.nn.losses import *
+from opweave.dialect.ops.nn.normalization import *
+from opweave.dialect.ops.nn.patches import *
+from opweave.dialect.ops.nn.pooling import *
+from opweave.dialect.ops.nn.randomness import *
+from opweave.dialect.ops.nn.resizing import *
+from opweave.dialect.ops.nn.rotary import *
+from opweave.dialect.ops.nn.transformer import *
+from opweave.dialect.ops.pytorch.aliases import *
+from opweave.dialect.ops.pytorch.constructors import *
+from opweave.dialect.ops.pytorch.interpolation import *
+from opweave.dialect.ops.pytorch.pooling import *
+from opweave.dialect.ops.quantized.products import *
+from opweave.dialect.ops.reduce.conditions import *
+from opweave.dialect.ops.reduce.reductions import *
+from opweave.dialect.ops.reduce.scans import *
+from opweave.dialect.ops.reduce.sliding_windows import *
+from opweave.dialect.ops.shape.checks import *
+from opweave.dialect.ops.shape.creation import *
+from opweave.dialect.ops.shape.joining import *
+from opweave.dialect.ops.shape.literals import *
+from opweave.dialect.ops.shape.ranges import *
+from opweave.dialect.ops.shape.slicing import *
+from opweave.dialect.ops.shape.views import *
+
+vars(library).update(globals())

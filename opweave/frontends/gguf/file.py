@@ -17,7 +17,7 @@ from gguf import GGUFValueType
 
 from opweave.dsl import QuantizationEncoding
 from opweave.errors import OpweaveError
-from opweave.runtime.unchanging import map_file
+from opweave.runtime.memory.read_only import map_file
 
 Kind = TypeVar("Kind")
 

@@ -1,112 +1,55 @@
-"""The CPU back end's passes, and the same steps run a kernel at a time to make object files."""
+"""The back end for CPUs: each family of schedules, with the function that emits it."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from opweave.dialect import foreign, mlir
-from opweave.dialect.mlir import ir
-from opweave.lowering.cpu.allocator import emit_allocator
-from opweave.lowering.cpu.call import emit_call
-from opweave.lowering.cpu.collective import emit_collective
-from opweave.lowering.cpu.frame import Launching
-from opweave.lowering.cpu.guards import GuardedHost, emit_guards
-from opweave.lowering.cpu.host import emit_host
-from opweave.lowering.cpu.kernels import emit_kernel
-from opweave.lowering.cpu.pool import emit_pool
-from opweave.lowering.cpu.transpose import emit_transpose
-from opweave.lowering.cpu.twins import emit_twin
-from opweave.lowering.cpu.upcalls import emit_upcalls
-from opweave.lowering.planner import read_module
-from opweave.passes.kernel import Kernel
-from opweave.passes.registry import module_like, register_pass
-from opweave.runtime.abi import kernel_symbol
-from opweave.runtime.checking import checks_memory
-from opweave.runtime.machine import Machine
-from opweave.runtime.plan import Plan, Program
-from opweave.runtime.threads import thread_count
+from opweave.dtypes import DType
+from opweave.errors import DeviceError
+from opweave.kernel.stages import Kernel
+from opweave.lowering.cpu.codegen.attention import emit_attention
+from opweave.lowering.cpu.codegen.contraction import emit_register_tiles
+from opweave.lowering.cpu.codegen.frame import Frame
+from opweave.lowering.cpu.codegen.panels import emit_panels
+from opweave.lowering.cpu.codegen.rows import emit_rows
+from opweave.lowering.cpu.codegen.scan import emit_scan
+from opweave.lowering.cpu.codegen.sort import emit_sort
+from opweave.lowering.cpu.codegen.tile import emit_scalars, emit_tiles
+from opweave.lowering.cpu.host.backend import HostBackend
+from opweave.lowering.cpu.schedules.families import candidates
+from opweave.lowering.cpu.schedules.products import AttentionTiles, QuantizedPanels, RegisterTiles
+from opweave.lowering.cpu.schedules.scans import MergeSort, Scan
+from opweave.lowering.cpu.schedules.sweeps import Rows, Scalars, Tiles
+from opweave.lowering.schedules import Schedule
+from opweave.runtime.cpu.machine import Machine
+from opweave.runtime.plan import CpuKernel
 
-_TO_LLVM = (
-    "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,"
-    "reconcile-unrealized-casts)"
-)
-_KERNELS_PER_IMAGE = 3  # Each image costs a few milliseconds, and each is compiled on one thread.
-
-
-@register_pass("to-vector")
-def to_vector(module: Any) -> Any:
-    """Plan memory, and emit the kernels and the host program as scf and vector code for a CPU."""
-    kernels, plans, others = read_module(module)
-    result = module_like(module)
-    for op in others:
-        op.operation.clone(ip=ir.InsertionPoint(result.body))
-    launchings = {
-        name: emit_kernel(result, kernel_symbol(name), kernel, Machine.host())
-        for name, kernel in kernels.items()
-    }
-    for plan in plans:
-        emit_host(result, plan, launchings)
-    return result
+_EMITTERS: dict[type[Schedule], Callable[[Frame, Any], None]] = {
+    AttentionTiles: emit_attention,
+    MergeSort: emit_sort,
+    QuantizedPanels: emit_panels,
+    RegisterTiles: emit_register_tiles,
+    Rows: emit_rows,
+    Scalars: emit_scalars,
+    Scan: emit_scan,
+    Tiles: emit_tiles,
+}
 
 
-def to_llvm(module: Any) -> None:
-    mlir.run_pipeline(module, _TO_LLVM)
+class CpuBackend(HostBackend):
+    def __init__(self, machine: Machine, timed: bool = False) -> None:
+        super().__init__(machine, timed)
+        self.key = f"{type(self).__name__}{machine}"
 
+    def candidates(self, kernel: Kernel) -> Iterable[Schedule]:
+        return candidates(kernel, self.machine)
 
-@register_pass("to-llvm")
-def _(module: Any) -> None:
-    """Convert scf and vector code to the LLVM dialect."""
-    foreign.require_low_level(module, "to-llvm")
-    to_llvm(module)
-    foreign.require_converted(module, "to-llvm", ["llvm", "builtin.module"])
+    def emit(self, module: Any, symbol: str, kernel: Kernel, schedule: Schedule) -> CpuKernel:
+        uses_f16 = any(node.dtype is DType.float16 for s in kernel.stages for node in s.nodes)
+        if uses_f16 and self.machine.is_x86 and not self.machine.has("f16c"):
+            raise DeviceError("this CPU has no F16C instructions, so it cannot compute with f16")
+        return self.fill(Frame(module, symbol, kernel, self.machine), schedule)
 
-
-def _llvm_ir(module: Any) -> str:
-    mlir.run_pipeline(module, _TO_LLVM, verify=False)
-    return mlir.to_llvm_ir(module)
-
-
-@mlir.active()
-def compile_module(module: Any, machine: Machine, timed: bool = False) -> Program:
-    kernels, plans, _ = read_module(module)
-    return compile_plans(kernels, plans, machine, timed)
-
-
-def compile_plans(
-    kernels: Mapping[str, Kernel], plans: Sequence[Plan], machine: Machine, timed: bool = False
-) -> Program:
-    """Machine code for kernels and plans. LLVM works on some while Python emits the rest."""
-    launchings: dict[str, Launching] = {}
-    images: list[Future[bytes]] = []
-    with ThreadPoolExecutor(thread_count()) as compilers:
-        names = list(kernels)
-        for start in range(0, len(names), _KERNELS_PER_IMAGE):
-            unit = ir.Module.create()
-            for name in names[start : start + _KERNELS_PER_IMAGE]:
-                launchings[name] = emit_kernel(unit, kernel_symbol(name), kernels[name], machine)
-            images.append(compilers.submit(machine.compile, _llvm_ir(unit)))
-        unit = ir.Module.create()
-        twins: dict[str, Launching] = {}
-        if is_guarded := checks_memory():
-            emit_guards(unit)
-            twins = {name: emit_twin(unit, name, kernels[name], machine) for name in names}
-        for plan in plans:
-            is_timed = timed and plan is plans[0]
-            if is_guarded:
-                GuardedHost(unit, plan, launchings, twins, kernels, is_timed).emit()
-            else:
-                emit_host(unit, plan, launchings, is_timed)
-        host = machine.compile(_llvm_ir(unit), effort=0)
-    return Program(tuple(plans), (host, *(image.result() for image in images)))
-
-
-@mlir.active()
-def compile_support(machine: Machine) -> bytes:
-    """The code that all programs share: allocator, threads, transposition, call path and MPI."""
-    module = ir.Module.create()
-    for emit in (emit_allocator, emit_pool, emit_transpose):
-        emit(module, machine)
-    emit_call(module)
-    emit_upcalls(module)
-    emit_collective(module)
-    return machine.compile(_llvm_ir(module), effort=1)  # type: ignore[no-any-return]
+    @staticmethod
+    def fill(frame: Frame, schedule: Schedule) -> CpuKernel:
+        _EMITTERS[type(schedule)](frame, schedule)
+        return frame.finish()

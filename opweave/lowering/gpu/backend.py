@@ -1,87 +1,116 @@
-"""The GPU back end's passes, and the same steps run a kernel at a time to make a program."""
+"""The back end for GPUs: each family of schedules, with the function that emits it."""
 
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opweave.dialect import foreign, mlir
-from opweave.dialect.mlir import ir
-from opweave.errors import ArgumentError
-from opweave.lowering.cpu.backend import compile_plans
-from opweave.lowering.gpu import cuda, spirv
-from opweave.lowering.gpu.kernels import emit_kernel
+from opweave.dialect import mlir
+from opweave.dialect.core import scalar
+from opweave.dialect.core.scalar import Memory, Rewriter, Scalar
+from opweave.kernel.stages import Kernel
+from opweave.lowering.backend import Backend
+from opweave.lowering.cpu.host.backend import HostBackend
+from opweave.lowering.gpu.codegen.attention import emit_attention
+from opweave.lowering.gpu.codegen.contraction import emit_matrix_tiles
+from opweave.lowering.gpu.codegen.elementwise import emit_elementwise, emit_transposed
+from opweave.lowering.gpu.codegen.frame import Phases
+from opweave.lowering.gpu.codegen.rows import emit_rows
+from opweave.lowering.gpu.codegen.scan import emit_scan
+from opweave.lowering.gpu.codegen.scatter import emit_updates
+from opweave.lowering.gpu.codegen.sort import emit_sort
 from opweave.lowering.gpu.placement import Placement
-from opweave.lowering.planner import read_module
-from opweave.passes.registry import module_like, register_pass
-from opweave.runtime.gpu.target import TYPICAL, Target
-from opweave.runtime.machine import Machine
-from opweave.runtime.plan import GpuKernel, Program
-from opweave.runtime.threads import thread_count
+from opweave.lowering.gpu.schedules.attention import AttentionTiles
+from opweave.lowering.gpu.schedules.elementwise import Elementwise, Transposed
+from opweave.lowering.gpu.schedules.families import candidates
+from opweave.lowering.gpu.schedules.ordered import MergeSort, Scan, Updates
+from opweave.lowering.gpu.schedules.products import MatrixTiles
+from opweave.lowering.gpu.schedules.rows import BySize, Rows
+from opweave.lowering.gpu.targets import cuda, spirv
+from opweave.lowering.schedules import Schedule
+from opweave.runtime.gpu.target import Target
+from opweave.runtime.plan import GpuKernel, Plan, Program
 
 
-@register_pass("to-gpu")
-def to_gpu(module: Any, target: str = "vulkan") -> Any:
-    """Schedule each kernel as functions of the gpu dialect, for the device named by --target."""
-    if target not in TYPICAL:
-        raise ArgumentError(f"{target!r} is not a GPU target", f"Use one of {', '.join(TYPICAL)}.")
-    kernels, _, others = read_module(module)  # The runtime walks the plans, so they need no code.
-    result = module_like(module)
-    for op in others:
-        op.operation.clone(ip=ir.InsertionPoint(result.body))
-    for name, kernel in kernels.items():
-        emit_kernel(result, name, kernel, TYPICAL[target], follows_checks=False)
-    return result
+def _emit_by_size(phases: Phases, kernel: Kernel, choice: BySize) -> None:
+    for is_over in phases.either(choice.size, choice.limit):
+        schedule = choice.long if is_over else choice.short
+        _EMITTERS[type(schedule)](phases, kernel, schedule)
 
 
-@register_pass("to-spirv")
-def to_spirv(module: Any) -> None:
-    """Convert the gpu dialect to SPIR-V."""
-    foreign.require_low_level(module, "to-spirv")
-    spirv.to_spirv(module)
-    foreign.require_converted(module, "to-spirv", ["spirv", "gpu.module"])
+_EMITTERS: dict[type[Schedule], Callable[[Phases, Kernel, Any], None]] = {
+    AttentionTiles: emit_attention,
+    BySize: _emit_by_size,
+    Elementwise: emit_elementwise,
+    MatrixTiles: emit_matrix_tiles,
+    MergeSort: emit_sort,
+    Rows: emit_rows,
+    Scan: emit_scan,
+    Transposed: emit_transposed,
+    Updates: emit_updates,
+}
 
 
-@register_pass("to-nvvm")
-def to_nvvm(module: Any) -> None:
-    """Convert the gpu dialect to NVVM and the LLVM dialect."""
-    foreign.require_low_level(module, "to-nvvm")
-    cuda.to_nvvm(module)
-    foreign.require_converted(module, "to-nvvm", ["llvm", "nvvm", "gpu.module"])
-
-
-def images_of(module: Any, target: Target, compilers: Executor) -> list[Future[bytes]]:
-    """The SPIR-V or PTX of each `gpu.module`."""
-    if target.api == "vulkan":
-        spirv.to_spirv(module)
-        return [compilers.submit(bytes, binary) for binary in spirv.to_binaries(module)]
-    cuda.to_nvvm(module)
-    return [
-        compilers.submit(cuda.to_ptx, mlir.to_llvm_ir(x), target) for x in module.body.operations
-    ]
-
-
-@mlir.active()
-def compile_module(module: Any, target: Target) -> Program:
-    kernels, plans, _ = read_module(module)
-    placed = Placement(kernels, plans)
-    has_checks = any(launch.failures for plan in placed.plans for launch in plan.launches())
-    made: list[tuple[GpuKernel, list[Future[bytes]]]] = []
-    with ThreadPoolExecutor(thread_count()) as compilers:
-        for name, kernel in placed.gpu_kernels.items():
-            unit = ir.Module.create()
-            described = emit_kernel(unit, name, kernel, target, has_checks)
-            made.append((described, images_of(unit, target, compilers)))
-    compiled = tuple(
-        replace(
-            kernel,
-            phases=tuple(
-                replace(phase, image=image.result())
-                for phase, image in zip(kernel.phases, images, strict=True)
-            ),
-        )
-        for kernel, images in made
+def _without_temporaries(kernel: Kernel) -> Kernel:
+    """Leaves reductions, stores and checks. A reduction's result is loaded with no index."""
+    values: dict[Memory, Scalar] = {}
+    inline = Rewriter(
+        change=lambda x: values.get(x.detail, x) if x.op == "load" else scalar.without_dot(x)
     )
-    if not placed.host_plans:
-        return Program(placed.plans, (), compiled)
-    host = compile_plans(placed.host_kernels, placed.host_plans, Machine.host())
-    return Program(placed.plans, host.images, compiled)
+    stages = []
+    for stage in kernel.stages:
+        stage = stage.rewritten(inline)
+        if stage.kind == "reduce":
+            values[stage.target] = Scalar.make("load", stage.target.dtype, detail=stage.target)
+        elif stage.target not in kernel.outputs:
+            values[stage.target] = stage.value
+            if not any(holds.loops for holds, _ in stage.checks):
+                continue
+            stage = replace(stage, target=replace(stage.target), value=scalar.FALSE)
+        stages.append(stage)
+    return replace(kernel, stages=stages)
+
+
+class GpuBackend(Backend[Target, GpuKernel]):
+    """`host` compiles the kernels whose values are in the CPU's memory."""
+
+    def __init__(self, target: Target, host: HostBackend, follows_checks: bool = False) -> None:
+        super().__init__(target)
+        self.host, self.follows_checks = host, follows_checks  # Whether a kernel may have failed.
+        self.key = f"{target}{follows_checks}"
+
+    def prepare(self, kernel: Kernel) -> Kernel:
+        return _without_temporaries(super().prepare(kernel))
+
+    def candidates(self, kernel: Kernel) -> Iterable[Schedule]:
+        return candidates(kernel, self.machine)
+
+    def emit(self, module: Any, symbol: str, kernel: Kernel, schedule: Schedule) -> GpuKernel:
+        """Each phase is a `gpu.module`."""
+        phases = Phases(module, symbol, kernel, self.machine, self.follows_checks)
+        _EMITTERS[type(schedule)](phases, kernel, schedule)
+        return phases.described()
+
+    def translate(self, module: Any, code: GpuKernel) -> Callable[[], GpuKernel]:
+        images: Iterable[bytes]
+        if self.machine.api == "vulkan":
+            spirv.to_spirv(module)
+            images = spirv.to_binaries(module)
+        else:
+            cuda.to_nvvm(module)
+            texts = [*map(mlir.to_llvm_ir, module.body.operations)]
+            images = (cuda.to_ptx(text, self.machine) for text in texts)
+        pairs = zip(code.phases, images, strict=True)
+        return lambda: replace(code, phases=tuple(replace(x, image=image) for x, image in pairs))
+
+    def assemble(self, kernels: Mapping[str, Kernel], plans: Sequence[Plan]) -> Program:
+        placed = Placement(kernels, plans)
+        has_checks = any(launch.failures for plan in placed.plans for launch in plan.launches())
+        compiled = GpuBackend(self.machine, self.host, has_checks).compile_kernels(
+            placed.gpu_kernels
+        )
+        codes = tuple(replace(found.code, name=name) for name, found in compiled.items())
+        schedules = tuple((name, found.schedule) for name, found in compiled.items())
+        if not placed.host_plans:
+            return Program(placed.plans, (), codes, schedules)
+        host = self.host.assemble(placed.host_kernels, placed.host_plans)
+        return Program(placed.plans, host.images, codes, schedules + host.schedules)

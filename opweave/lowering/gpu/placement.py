@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from opweave import dims
-from opweave.dialect import scalar
-from opweave.dialect.scalar import Loop, Memory
-from opweave.passes.kernel import Kernel, Stage
+from opweave.dialect.core import scalar
+from opweave.dialect.core.scalar import Loop, Memory
+from opweave.kernel.stages import Kernel, Stage
 from opweave.runtime import plan as steps
 from opweave.runtime.plan import Launch, Layout, Plan, Step
 

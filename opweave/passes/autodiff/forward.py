@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
-from opweave.dialect import graph, ops
-from opweave.dialect.cloning import Cloner, expansion_of
-from opweave.dialect.definition import Composite, Tangents
-from opweave.dialect.graph import Block, Op, scope
-from opweave.dialect.promotion import dense
-from opweave.dialect.value import Value
+from opweave.dialect import ops
+from opweave.dialect.core import graph
+from opweave.dialect.core.cloning import Cloner, expansion_of
+from opweave.dialect.core.definition import Composite, Tangents
+from opweave.dialect.core.graph import scope
+from opweave.dialect.core.nodes import Block, Op, Value
+from opweave.dialect.core.promotion import dense
+from opweave.passes.analysis.dependence import depends, influences
 from opweave.passes.autodiff.replay import Replay, no_rule
 from opweave.passes.autodiff.reverse import Linearization, check_captures
-from opweave.passes.dependence import depends, influences
 
 Pushed = tuple[Sequence[Value], Tangents]
 

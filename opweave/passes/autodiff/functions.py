@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
-from opweave.dialect import graph
-from opweave.dialect.graph import Block, Function
-from opweave.dialect.value import Value
-from opweave.errors import ArgumentError, DerivativeError
+from opweave.dialect.core import graph
+from opweave.dialect.core.graph import Function
+from opweave.dialect.core.nodes import Block, Value
+from opweave.errors import DerivativeError
 from opweave.passes.autodiff.forward import push
 from opweave.passes.autodiff.reverse import linearize
-from opweave.passes.buffers import Pure, without_buffers
-from opweave.passes.canonicalize import canonical
 from opweave.passes.registry import function_pass
+from opweave.passes.simplify.buffers import Pure, without_buffers
+from opweave.passes.simplify.canonicalize import canonical
 
 
 def prepare(block: Block) -> Pure:
@@ -20,23 +21,22 @@ def prepare(block: Block) -> Pure:
     return replace(pure, block=canonical(pure.block))
 
 
-def _positions(function: Function, argnums: str) -> list[int]:
+def _positions(function: Function, argnums: Sequence[int]) -> list[int]:
     floats = [i for i, x in enumerate(function.inputs) if x.dtype.is_float()]
-    for number in argnums.split(",") if argnums else ():
-        if not number.isdecimal() or int(number) not in floats:
-            raise DerivativeError(f"@{function.name} has no float argument {number}")
-    return [*map(int, argnums.split(","))] if argnums else floats
+    for number in (number for number in argnums if number not in floats):
+        raise DerivativeError(f"@{function.name} has no float argument {number}")
+    return list(argnums) or floats
 
 
-@function_pass("autodiff")
-def autodiff(function: Function, mode: str = "reverse", argnums: str = "") -> list[Function]:
+@function_pass("autodiff", imports=True)
+def autodiff(
+    function: Function, mode: Literal["reverse", "forward"] = "reverse", argnums: Sequence[int] = ()
+) -> list[Function]:
     """Add @NAME_vjp, or with mode=forward @NAME_jvp, in the float arguments or in argnums=0,1.
 
     The new function takes the inputs, and then a cotangent for each float result or a tangent for
     each chosen argument. It gives the results, and then their derivatives.
     """
-    if mode not in ("reverse", "forward"):
-        raise ArgumentError(f"the mode is reverse or forward, not {mode!r}")
     wrt, old, count = _positions(function, argnums), function.body, len(function.inputs)
     floats = [i for i, x in enumerate(old.outputs) if x.dtype.is_float()]
     seeded = [old.outputs[i] for i in floats] if mode == "reverse" else [old.args[i] for i in wrt]

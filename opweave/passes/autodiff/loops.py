@@ -3,7 +3,7 @@
 The tape is an ordinary tensor, with a row for the state at the start of each trip, so the result
 can be differentiated and batched again. If the count is not known, the forward loop only counts,
 and the backward pass first runs the loop again to fill the tape. State that the backward body does
-not read is dead, and `liveness` removes its tape.
+not read is dead, and `dead_code` removes its tape.
 """
 
 from __future__ import annotations
@@ -11,21 +11,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from opweave import dims
-from opweave.dialect import graph, ops
-from opweave.dialect.cloning import fresh_dim
-from opweave.dialect.definition import Tangents
-from opweave.dialect.graph import Block, Op, producer
-from opweave.dialect.promotion import dense
-from opweave.dialect.value import Value
+from opweave.dialect import ops
+from opweave.dialect.core import graph
+from opweave.dialect.core.cloning import fresh_dim
+from opweave.dialect.core.definition import Tangents
+from opweave.dialect.core.graph import producer
+from opweave.dialect.core.nodes import Block, Op, Value
+from opweave.dialect.core.promotion import dense
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.passes.autodiff.replay import Replay
-
-if TYPE_CHECKING:
-    from opweave.passes.autodiff.reverse import Linearization, Pullback
+from opweave.passes.autodiff.trail import Pullback, Trail
 
 
 def _as_dim(count: Value, name: str) -> Size:
@@ -111,7 +109,7 @@ def _grouped(values: Sequence[Value], like: Sequence[Sequence[Value]]) -> list[l
 
 
 def _unwind(
-    outer: Linearization, op: Op, recording: _Recording, given: Tangents
+    outer: Trail, op: Op, recording: _Recording, given: Tangents
 ) -> Iterable[tuple[Value, Value]]:
     """The backward loop. It carries the cotangents of the state and of the captures."""
     body, overwrites = op.regions[1], _overwrites(op.regions[1])
@@ -151,7 +149,7 @@ def _unwind(
 
 
 def _in_segments(
-    outer: Linearization, op: Op, initial: Sequence[Value], trips: Size, given: Tangents
+    outer: Trail, op: Op, initial: Sequence[Value], trips: Size, given: Tangents
 ) -> Iterable[tuple[Value, Value]]:
     """Differentiates the loop as about sqrt(trips) inner loops, so no tape is longer."""
     root = ops.sqrt(ops.cast(ops.size(trips), DType.float64))
@@ -176,7 +174,7 @@ def _in_segments(
 
 
 def linearize_loop(
-    outer: Linearization, op: Op, initial: Sequence[Value]
+    outer: Trail, op: Op, initial: Sequence[Value]
 ) -> tuple[Sequence[Value], Pullback]:
     if op.trips is not None and not outer.frugal:
         recording = _record(outer.plain(), op, initial, op.trips)

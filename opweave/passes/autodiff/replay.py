@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from opweave.dialect.cloning import Cloner, expansion_of
-from opweave.dialect.definition import Composite
-from opweave.dialect.graph import Op
-from opweave.dialect.value import Value
+from opweave.dialect.core.cloning import Cloner, expansion_of
+from opweave.dialect.core.definition import Composite
+from opweave.dialect.core.nodes import Op, Value
 from opweave.errors import DerivativeError
 
 

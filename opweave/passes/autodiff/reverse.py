@@ -5,36 +5,18 @@ and so is a loop's body, from the state that `loops` saves.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
 
-from opweave.dialect import graph, ops
-from opweave.dialect.cloning import expansion_of
-from opweave.dialect.definition import Composite, Tangents
-from opweave.dialect.graph import Block, Op, producer, scope
-from opweave.dialect.promotion import dense
-from opweave.dialect.value import Value
+from opweave.dialect import ops
+from opweave.dialect.core import graph
+from opweave.dialect.core.cloning import expansion_of
+from opweave.dialect.core.definition import Composite, Tangents
+from opweave.dialect.core.graph import scope
+from opweave.dialect.core.nodes import Block, Op, Value
+from opweave.dialect.core.promotion import dense
 from opweave.errors import DerivativeError
 from opweave.passes.autodiff import loops
 from opweave.passes.autodiff.replay import Replay, no_rule
-from opweave.passes.dependence import depends
-
-Cotangents: TypeAlias = dict[Value, Value]
-Pullback: TypeAlias = Callable[[Tangents], Iterable[tuple[Value, Value | None]]]
-
-
-def accumulate(total: Value | None, term: Value) -> Value:
-    """`total + term`. A term that is a few elements among zeros is added in place."""
-    if total is None:
-        return term
-    for into, sparse in ((total, term), (term, total)):
-        op = producer(sparse, ops.update_slice, ops.put)
-        if op and ops.splat_value(op.operands[0]) == 0:
-            _, part, *where = op.operands
-            if op.definition is ops.update_slice:
-                part = ops.dynamic_slice(into, where, op.steps, part.shape) + part
-            if op.definition is ops.update_slice or op.accumulate:
-                return op.again(into, part, *where)  # type: ignore[no-any-return]
-    return total + term
+from opweave.passes.autodiff.trail import Pullback, Trail
 
 
 def check_captures(op: Op, varied: set[Value]) -> None:
@@ -46,53 +28,8 @@ def check_captures(op: Op, varied: set[Value]) -> None:
         )
 
 
-class Linearization(Replay):
-    """One run of a block. All its tables are keyed by the values of the block that is read."""
-
-    def __init__(
-        self,
-        values: dict[Value, Value],
-        varied: Iterable[Value],
-        is_repeat: bool = False,
-        frugal: bool = False,
-    ) -> None:
-        super().__init__(values, is_repeat)
-        self.varied = set(varied)
-        self.frugal = frugal  # Whether this is under a checkpoint, where loops save less.
-        self.trail: list[tuple[Op, Pullback]] = []
-        self.totals: Cotangents = {}  # So far. A region takes those that it adds to in place.
-
-    def forward(self, block: Block, args: Sequence[Value] = ()) -> list[Value]:
-        self.varied = depends(block, self.varied, smoothly=True)
-        return self.inline(block, args)
-
-    def backward(
-        self, block: Block, cotangents: Tangents, start: Cotangents | None = None
-    ) -> Cotangents:
-        """The cotangents of the block's arguments and captures, added to those in `start`."""
-        self.totals = found = dict(start or {})
-
-        def add(pairs: Iterable[tuple[Value, Value | None]]) -> None:
-            for x, cotangent in pairs:
-                if cotangent is not None and x in self.varied:
-                    found[x] = accumulate(found.get(x), cotangent)
-
-        add(zip(block.outputs, cotangents, strict=True))
-        for op, pullback in reversed(self.trail):
-            given = [found.pop(x, None) for x in op.results]
-            if any(cotangent is not None for cotangent in given):
-                with graph.at(op):
-                    add(pullback(given))
-        return found
-
-    def inner(
-        self, varied: Iterable[Value], is_repeat: bool = True, frugal: bool = False
-    ) -> "Linearization":
-        """A run of a region. What it captures has the value and the activity that it has here."""
-        return Linearization(self.values, varied, is_repeat, frugal or self.frugal)
-
-    def plain(self, is_repeat: bool = False) -> Replay:
-        return Replay(self.values, is_repeat or self.is_repeat)
+class Linearization(Trail):
+    """Emits each op, and records how to pull cotangents back through it."""
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not any(x in self.varied for x in op.results):

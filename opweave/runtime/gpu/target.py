@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+WIDEST = 16  # Bytes in one access. Every tensor starts at a multiple of it.
+
 
 @dataclass(frozen=True)
 class Target:

@@ -13,11 +13,11 @@ import xxhash
 
 from opweave.dtypes import DType
 from opweave.errors import ArgumentError, LoadError
-from opweave.runtime.array import ALIGNMENT, row_major
 from opweave.runtime.atomic import PathLike, replacing
 from opweave.runtime.gpu.resident import Resident
-from opweave.runtime.unchanging import map_file, read_file
-from opweave.runtime.weights import Data
+from opweave.runtime.memory.array import ALIGNMENT, row_major
+from opweave.runtime.memory.read_only import map_file, read_file
+from opweave.runtime.memory.weights import Data
 
 MAGIC, VERSION = b"\x89OPWEAVE", 1
 MOST_MANIFEST_BYTES = 2**26

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from opweave.runtime import targets
+from opweave.runtime.cpu import targets
+from opweave.runtime.cpu.machine import Machine
 from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.resident import Resident
 from opweave.runtime.gpu.target import Target
-from opweave.runtime.machine import Machine
+from opweave.runtime.memory.weights import Data
 from opweave.runtime.plan import Program
-from opweave.runtime.weights import Data
 
 
 @dataclass(frozen=True)

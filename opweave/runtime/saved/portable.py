@@ -1,17 +1,17 @@
 """What any release can compile again, for any machine: the traced IR and the original weights."""
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from opweave import plugs
 from opweave.errors import LoadError
-from opweave.runtime.array import aligned_copy
 from opweave.runtime.gpu.resident import Resident
-from opweave.runtime.unchanging import is_in_file, is_unchanging
-from opweave.runtime.weights import Data
+from opweave.runtime.memory.array import aligned_copy
+from opweave.runtime.memory.read_only import is_in_file, is_unchanging
+from opweave.runtime.memory.weights import Data
 
 Move: TypeAlias = tuple[str, Sequence[int]]
 
@@ -57,9 +57,9 @@ class Portable:
 
 
 def compiler(need: str) -> Any:
-    """`opweave.dsl.shipping`. Only here does the runtime call upward, and only as a last resort."""
+    """Only a last resort, so that the runtime loads and runs without it."""
     try:
-        return importlib.import_module("opweave.dsl.shipping")
+        return plugs.compiler()
     except ImportError as error:
         raise LoadError(
             f"{need}, and the compiler cannot be imported: {error}",

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opweave import __version__
-from opweave.runtime import cache, nests, serialization
+from opweave.runtime import cache, serialization
 from opweave.runtime.atomic import PathLike
-from opweave.runtime.convention import Convention
-from opweave.runtime.saved import container, folders
+from opweave.runtime.call import nests
+from opweave.runtime.call.convention import Convention
+from opweave.runtime.saved import container, private_paths
 from opweave.runtime.saved.native import Native
 from opweave.runtime.saved.portable import Portable
+from opweave.version import __version__
 
 
 class Contents(NamedTuple):
@@ -47,7 +48,7 @@ def save(path: PathLike, contents: Contents) -> None:
         },
         "build": cache.compiler_version().hex(),
         "native": {
-            "program": number(serialization.dumps(folders.from_plans(native.program))),
+            "program": number(serialization.dumps(private_paths.from_plans(native.program))),
             "forms": [*map(number, native.forms)],
             "machine": asdict(native.machine),
             "support": number(native.support),

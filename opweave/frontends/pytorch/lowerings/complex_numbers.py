@@ -98,7 +98,7 @@ def _whole_spectrum(x: Value, axis: int) -> Value:
     """Of a real signal, whose later coefficients mirror the earlier ones."""
     length, half = x.shape[axis], ops.rfft(x, axis=axis)
     mirrored = ops.flip(narrow(half, axis, 1, length - half.shape[axis]), axis)
-    return ops.concat([half, _conjugate(mirrored)], axis)  # type: ignore[no-any-return]
+    return ops.concat([half, _conjugate(mirrored)], axis)
 
 
 def _transformed(x: Value, axes: Sequence[int], forward: bool) -> Value:

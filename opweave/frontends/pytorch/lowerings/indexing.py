@@ -163,7 +163,7 @@ def _index_put(
     merged = ops.reshape(arranged, [*rest[:at], math.prod(sizes), *rest[at:]])
     flat = ops.reshape(values, [*rest[:at], math.prod(shape[at : at + rank]), *rest[at:]])
     stored = _put_along(merged, flat, ops.where(inside, place, math.prod(sizes)), at, accumulate)
-    return ops.permute(ops.reshape(stored, arranged.shape), inverse(order))  # type: ignore[no-any-return]
+    return ops.permute(ops.reshape(stored, arranged.shape), inverse(order))
 
 
 @lowers(aten.index_copy)
@@ -273,7 +273,7 @@ def _slice_backward(
         return _put_along(call.fitted(0), g, places, axis, accumulate=False)
     paddings: list[Size] = [0] * (2 * g.rank)
     paddings[2 * axis : 2 * axis + 2] = first, shape[axis] - first - g.shape[axis]
-    return ops.pad(g, paddings)  # type: ignore[no-any-return]
+    return ops.pad(g, paddings)
 
 
 @lowers(aten.diagonal_scatter)
@@ -282,7 +282,7 @@ def _diagonal_scatter(
 ) -> Value:
     order, indices = views.diagonal_places(x, source.shape[-1], offset, dim1, dim2)
     stored = _index_put(call, ops.permute(x, order), [*[None] * (x.rank - 2), *indices], source)
-    return ops.permute(stored, inverse(order))  # type: ignore[no-any-return]
+    return ops.permute(stored, inverse(order))
 
 
 @lowers(aten.as_strided_scatter)
@@ -293,7 +293,7 @@ def _as_strided_scatter(
     storage = ops.permute(x, order)
     places = views.storage_places(source.shape, stride, storage_offset)
     stored = _put_along(ops.reshape(storage, [math.prod(x.shape)]), source, places, 0, False)
-    return ops.permute(ops.reshape(stored, storage.shape), inverse(order))  # type: ignore[no-any-return]
+    return ops.permute(ops.reshape(stored, storage.shape), inverse(order))
 
 
 @lowers(aten.masked_scatter)

@@ -34,7 +34,7 @@ def _constant_pad(call: Call, x: Value, sides: Sequence[Any], value: Any = 0) ->
     def pad(x: Value, paddings: Sequence[Size]) -> Value:
         fill = call.stored(value)
         if isinstance(value, int | float):
-            return ops.pad(x, paddings, value=converted(value, x.dtype).item())  # type: ignore[no-any-return]
+            return ops.pad(x, paddings, value=converted(value, x.dtype).item())
         inside = ops.pad(ops.full(x.shape, True, DType.bool), paddings)
         return ops.where(inside, ops.pad(x, paddings), fill)
 

@@ -107,11 +107,11 @@ def narrow(x: Value, axis: int, start: Any, count: Size, step: int = 1) -> Value
 
 
 def channels_last(x: Value) -> Value:
-    return ops.permute(x, [0, *range(2, x.rank), 1])  # type: ignore[no-any-return]
+    return ops.permute(x, [0, *range(2, x.rank), 1])
 
 
 def channels_first(x: Value) -> Value:
-    return ops.permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])  # type: ignore[no-any-return]
+    return ops.permute(x, [0, x.rank - 1, *range(1, x.rank - 1)])
 
 
 def per_axis(values: Sequence[Any], count: int) -> list[Any]:

@@ -152,7 +152,7 @@ def _unfold(call: Call, x: Value, dimension: int, size: Size, step: Size) -> Val
     axis, count = dimension % x.rank, call.shape[dimension % x.rank] if len(call.shape) > 1 else 1
     windows = ops.gather(x, positions(count, 0, 2) * step + positions(size, 1, 2), axis)
     order = [i for i in range(windows.rank) if i != axis + 1]
-    return ops.permute(windows, [*order, axis + 1])  # type: ignore[no-any-return]
+    return ops.permute(windows, [*order, axis + 1])
 
 
 def diagonal_places(
@@ -168,7 +168,7 @@ def diagonal_places(
 @lowers(aten.diagonal.default)
 def _diagonal(call: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     order, indices = diagonal_places(x, call.shape[-1], offset, dim1, dim2)
-    return ops.permute(x, order)[(..., *indices)]  # type: ignore[no-any-return]
+    return ops.permute(x, order)[(..., *indices)]
 
 
 def storage_order(example: Any) -> Sequence[int]:

@@ -1,0 +1,1 @@
+"""`opt-tool`: runs passes on MLIR text, as `mlir-opt` does."""

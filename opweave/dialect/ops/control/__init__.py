@@ -1,0 +1,1 @@
+"""Branches, loops, subgraphs and calls back into Python."""

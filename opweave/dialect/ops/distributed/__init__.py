@@ -1,0 +1,1 @@
+"""Ops across devices and processes."""

@@ -1,0 +1,1 @@
+"""Ops whose positions come from data, and buffers."""

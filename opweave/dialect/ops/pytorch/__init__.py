@@ -1,0 +1,1 @@
+"""Ops that follow PyTorch where MAX has no such op."""

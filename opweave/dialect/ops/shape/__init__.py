@@ -1,0 +1,1 @@
+"""Ops that make tensors, or move elements without computing any."""

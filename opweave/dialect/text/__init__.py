@@ -1,0 +1,1 @@
+"""The dialect in MLIR: its declaration, parsing, and conversion from and to Python's view."""

@@ -1,0 +1,1 @@
+"""MAX's `Graph`, `InferenceSession` and their types."""

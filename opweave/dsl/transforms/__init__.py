@@ -1,0 +1,1 @@
+"""`grad`, `vmap` and the other functions of functions."""

@@ -1,0 +1,1 @@
+"""What all back ends use to emit code."""

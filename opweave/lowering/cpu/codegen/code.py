@@ -1,0 +1,238 @@
+"""A function for a CPU: memory, masks, atomics and calls."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from opweave.dialect import mlir
+from opweave.dialect.mlir import ir
+from opweave.lowering.codegen.arithmetic import Arithmetic
+from opweave.lowering.codegen.builder import POINTER, Reg, Word, vector_of
+
+# The alignment of tensors. Those that are mapped from a safetensors file may start at any byte.
+_ANYWHERE = 1
+LINE = 64  # Bytes in a cache line.
+_SEQUENTIAL = 7  # LLVM's strongest memory ordering.
+
+
+class Code(Arithmetic):
+    """One function under construction. Addresses are pointers, and sizes i64."""
+
+    def __init__(
+        self, module: Any, name: str, inputs: Sequence[str], output: str = "", lift: bool = True
+    ) -> None:
+        self.module, self.output = module, output
+        outputs = [mlir.type_(output)] if output else []
+        super().__init__(
+            mlir.create_function(module, name, [*map(mlir.type_, inputs)], outputs), lift
+        )
+
+    def finish(self, result: Word | None = None) -> None:
+        self.effect("func.return", [] if result is None else [self.word(result, self.output)])
+
+    def lane_numbers(self, element: str, lanes: int, step: int = 1) -> Reg:
+        numbers = f"dense<{[i * step for i in range(lanes)]}> : {vector_of(element, lanes)}"
+        return self.pure("arith.constant", element, lanes, [], value=mlir.attribute(numbers))
+
+    def first_lanes(self, count: Word, lanes: int) -> Reg:
+        """A mask of the first `count` lanes, where `count` is at least 0."""
+        limit = self.word(self.minimum(count, lanes)).to("i32", "arith.trunci")
+        return self.lane_numbers("i32", lanes) < limit
+
+    def opaque(self, mask: Reg) -> Reg:
+        """The same mask, but LLVM cannot tell that it is a constant."""
+        nothing = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=r,0")}
+        zero = self.pure("llvm.inline_asm", "i32", 0, [self.constant(0, "i32")], **nothing)
+        return mask ^ (self.lane_numbers("i32", mask.lanes) < zero)
+
+    def fold_lanes(self, vector: Reg, combine: Callable[[Reg, Reg], Reg]) -> Reg:
+        """Combines the lanes by halves. There must be a power of two of them."""
+        while (half := vector.lanes // 2) > 0:
+            low, high = (self.shuffle(vector, vector, range(at, at + half)) for at in (0, half))
+            vector = combine(low, high)
+        return self.lane(vector, 0) if vector.lanes else vector
+
+    def offset(self, pointer: Reg, count: Word, element: str = "i64") -> Reg:
+        """`pointer` moved by `count` elements. A vector of counts gives a vector of pointers."""
+        if isinstance(count, int) and count == 0:
+            return pointer
+        count = self.word(count)
+        dynamic = mlir.attribute("array<i32: -2147483648>")
+        return self.pure(
+            "llvm.getelementptr",
+            POINTER,
+            count.lanes,
+            [pointer, count],
+            elem_type=mlir.attribute(element),
+            rawConstantIndices=dynamic,
+        )
+
+    def load(
+        self,
+        pointer: Reg,
+        element: str = "i64",
+        lanes: int = 0,
+        mask: Reg | None = None,
+        constant: bool = False,
+    ) -> Reg:
+        """Reads memory; masked lanes read as 0. What is `constant` may be read early, and once."""
+        lanes = lanes or pointer.lanes
+        name, operands, attributes = "llvm.load", [pointer], {"alignment": mlir.integer(_ANYWHERE)}
+        if mask or pointer.lanes:
+            name = "llvm.intr.masked.gather" if pointer.lanes else "llvm.intr.masked.load"
+            operands += [mask or self.constant(1, "i1", lanes), self.constant(0, element, lanes)]
+            attributes = {"alignment": mlir.integer(_ANYWHERE, 32)}
+        if constant:
+            return self.pure(name, element, lanes, operands, **attributes)
+        return self.effect(name, operands, element, lanes, **attributes)
+
+    def store(self, value: Word, pointer: Reg, mask: Reg | None = None) -> None:
+        value = self.word(value)
+        if mask or pointer.lanes:
+            name = "llvm.intr.masked.scatter" if pointer.lanes else "llvm.intr.masked.store"
+            everywhere = mask or self.constant(1, "i1", value.lanes)
+            self.effect(name, [value, pointer, everywhere], alignment=mlir.integer(_ANYWHERE, 32))
+        else:
+            self.effect("llvm.store", [value, pointer], alignment=mlir.integer(_ANYWHERE))
+
+    def field(self, record: Reg, word: Word, element: str = "i64") -> Reg:
+        """Reads a word of an array of i64s and pointers."""
+        return self.load(self.offset(record, word), element)
+
+    def set_field(self, record: Reg, word: Word, value: Word) -> None:
+        self.store(value, self.offset(record, word))
+
+    def atomic_load(self, pointer: Reg) -> Reg:
+        return self.effect(
+            "llvm.load",
+            [pointer],
+            "i64",
+            alignment=mlir.integer(8),
+            ordering=mlir.integer(_SEQUENTIAL),
+        )
+
+    def atomic(self, how: str, pointer: Reg, value: Word) -> Reg:
+        """`"swap"` or `"add"`. Returns the value before."""
+        kind, ordering = mlir.integer(["swap", "add"].index(how)), mlir.integer(_SEQUENTIAL)
+        return self.effect(
+            "llvm.atomicrmw", [pointer, self.word(value)], "i64", bin_op=kind, ordering=ordering
+        )
+
+    def compare_and_swap(self, pointer: Reg, expected: Word, value: Word) -> Reg:
+        orderings = dict.fromkeys(
+            ["success_ordering", "failure_ordering"], mlir.integer(_SEQUENTIAL)
+        )
+        operands = [pointer, self.word(expected), self.word(value)]
+        pair = self.effect("llvm.cmpxchg", operands, "!llvm.struct<(i64, i1)>", **orderings)
+        return self.effect(
+            "llvm.extractvalue", [pair], "i1", position=mlir.attribute("array<i64: 1>")
+        )
+
+    def prefetch(self, pointer: Reg, length: int, level: int, ahead: Word = 0) -> None:
+        """Starts to bring `length` bytes, `ahead` bytes on, into the level 1 or level 2 cache."""
+        options = {"cache": 1, "hint": 4 - level, "rw": 0}
+        attributes = {name: mlir.integer(value, 32) for name, value in options.items()}
+        for line in range(0, length, LINE):
+            at = self.offset(pointer, ahead + line, "i8")
+            self.effect("llvm.intr.prefetch", [at], **attributes)
+
+    def _declare(self, name: str, inputs: Sequence[str], output: str) -> None:
+        if name not in ir.SymbolTable(self.module.operation):
+            signature = ir.FunctionType.get(
+                [*map(mlir.type_, inputs)], [mlir.type_(output)] if output else []
+            )
+            attributes = {
+                "sym_name": ir.StringAttr.get(name),
+                "function_type": ir.TypeAttr.get(signature),
+                "sym_visibility": ir.StringAttr.get("private"),
+            }
+            ir.Operation.create(
+                "func.func",
+                attributes=attributes,
+                regions=1,
+                ip=ir.InsertionPoint(self.module.body),
+            )
+
+    def call(self, function: str | Reg, *args: Word, returns: str = "") -> Reg:
+        """Calls a function by its name or its address."""
+        operands = [*map(self.word, args)]
+        if isinstance(function, str):
+            self._declare(function, [x.element for x in operands], returns)
+            return self.effect(
+                "func.call", operands, returns, callee=ir.FlatSymbolRefAttr.get(function)
+            )
+        sizes = ir.DenseI32ArrayAttr.get([len(operands) + 1, 0])
+        return self.effect(
+            "llvm.call",
+            [function, *operands],
+            returns,
+            operandSegmentSizes=sizes,
+            op_bundle_sizes=mlir.attribute("array<i32>"),
+        )
+
+    def intrinsic(self, name: str) -> None:
+        sizes = {"operandSegmentSizes": "array<i32: 0, 0>", "op_bundle_sizes": "array<i32>"}
+        attributes = {key: mlir.attribute(text) for key, text in sizes.items()}
+        self.effect("llvm.call_intrinsic", [], intrin=ir.StringAttr.get(name), **attributes)
+
+    def computed(self, intrinsic: str, element: str, lanes: int, *operands: Reg) -> Reg:
+        """The result of an intrinsic that has no effects."""
+        return self.pure(
+            "llvm.call_intrinsic",
+            element,
+            lanes,
+            operands,
+            intrin=ir.StringAttr.get(intrinsic),
+            operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
+            op_bundle_sizes=mlir.attribute("array<i32>"),
+        )
+
+    def clobber(self, registers: Sequence[str]) -> None:
+        """Emits nothing, but tells LLVM that no value survives in these registers."""
+        constraints = ir.StringAttr.get(",".join(f"~{{{name}}}" for name in registers))
+        text, unit = ir.StringAttr.get(""), ir.UnitAttr.get()
+        self.effect(
+            "llvm.inline_asm", [], asm_string=text, constraints=constraints, has_side_effects=unit
+        )
+
+    def function_address(self, name: str, inputs: Sequence[str], output: str = "") -> Reg:
+        self._declare(name, inputs, output)
+        signature = f"({', '.join(inputs)}) -> ({output})"
+        function = self.pure(
+            "func.constant", signature, 0, [], value=ir.FlatSymbolRefAttr.get(name)
+        )
+        return self.pure("builtin.unrealized_conversion_cast", POINTER, 0, [function])
+
+    def global_data(self, name: str, contents: bytes, constant: bool = True) -> Reg:
+        """The address of data that is defined with the first function to name it."""
+        if name not in ir.SymbolTable(self.module.operation):
+            attributes = {
+                "sym_name": ir.StringAttr.get(name),
+                "global_type": mlir.attribute(f"!llvm.array<{len(contents)} x i8>"),
+                "linkage": mlir.attribute(
+                    f"#llvm.linkage<{'internal' if constant else 'external'}>"
+                ),
+                "alignment": mlir.integer(64),
+                "value": ir.StringAttr.get(contents),
+            } | ({"constant": ir.UnitAttr.get()} if constant else {})
+            ir.Operation.create(
+                "llvm.mlir.global",
+                attributes=attributes,
+                regions=1,
+                ip=ir.InsertionPoint(self.module.body),
+            )
+        return self.pure(
+            "llvm.mlir.addressof", POINTER, 0, [], global_name=ir.FlatSymbolRefAttr.get(name)
+        )
+
+
+TO_LLVM = (
+    "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-to-llvm,"
+    "reconcile-unrealized-casts)"
+)
+
+
+def llvm_ir(module: Any) -> str:
+    mlir.run_pipeline(module, TO_LLVM, verify=False)
+    return mlir.to_llvm_ir(module)

@@ -1,0 +1,163 @@
+"""Emits `RegisterTiles`: one contraction with its epilogue.
+
+A task is a panel of columns times a block of rows. It goes through the summed loops in blocks
+that keep the panel in cache, and runs the epilogue on each register tile as it is finished.
+"""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from opweave import dims
+from opweave.dialect.core import scalar
+from opweave.dialect.core.scalar import Loop, Memory
+from opweave.kernel.loops import stride
+from opweave.kernel.stages import Stage, extent_of, offset_of
+from opweave.kernel.steps import Step, is_long
+from opweave.lowering.codegen.arithmetic import memory_type
+from opweave.lowering.codegen.builder import Reg, Word
+from opweave.lowering.cpu.codegen.code import LINE
+from opweave.lowering.cpu.codegen.frame import Frame, sum_type
+from opweave.lowering.cpu.codegen.register_tile import multiply, tallest_tile
+from opweave.lowering.cpu.codegen.tile import Tile
+from opweave.lowering.cpu.schedules.products import (
+    DEPTH,
+    Product,
+    RegisterTiles,
+    as_product,
+    is_panel,
+    lanes_of,
+    within_tile,
+)
+
+UNCACHED = 2**16  # Elements of a matrix that is too large to stay in the level 1 cache.
+FROM_CACHE, FROM_MEMORY = 512, 2048  # The bytes by which a prefetch must lead.
+
+
+def _depth_blocks(loops: Sequence[Loop], depth: int) -> tuple[int, int]:
+    """Which summed loop is cut, and into steps of how many. Those before it go one at a time."""
+    position, inside = len(loops) - 1, 1
+    while position > 0 and not is_long(loops[position].extent * inside, depth):
+        position, inside = position - 1, inside * int(loops[position].extent)
+    step, extent = max(depth // max(inside, 1), 1), loops[position].extent
+    if isinstance(extent, int) and extent:
+        step = -(-extent // -(-extent // step))
+    return position, step
+
+
+def emit_register_tiles(frame: Frame, schedule: RegisterTiles) -> None:
+    found = as_product(frame.kernel)
+    assert found is not None
+    frame.kernel, product = found
+    contraction = _Contraction(frame, product, schedule)
+    blocks, others = contraction.row_blocks, product.others
+    tasks = [blocks, *others] if schedule.rows_first else [*others, blocks]
+    contraction.emit([*tasks, contraction.tile.blocks])
+
+
+class _Contraction:
+    def __init__(self, frame: Frame, product: Product, schedule: RegisterTiles) -> None:
+        lanes, (_, *epilogue) = lanes_of(frame.machine, product.stage), frame.kernel.stages
+        self.tile = tile = Tile(frame, product.stage.outer[-1], schedule.vectors * lanes)
+        self.frame, self.code, self.product = frame, frame.code, product
+        self.block_rows, self.direct = schedule.rows, not schedule.packs
+        self.packed = is_panel(product, lanes)
+        self.row, self.summed = product.row, product.stage.inner
+        self.tallest = tallest_tile(tile, product.stage)
+        # Whether several register tiles read each block of the panel.
+        self.tiles_share = self.row is not None and is_long(self.row.extent, self.tallest)
+        self.epilogue = Step((self.row,) if self.row else (), epilogue)
+        self.cut, self.step = _depth_blocks(self.summed, schedule.depth)
+        self.in_blocks = self.cut > 0 or is_long(self.summed[0].extent, self.step)
+        self.row_blocks = Loop.named("rows", dims.ceil_divide(product.rows, schedule.rows))
+        self.top = Loop.named("top", schedule.rows)
+        self.front = Loop.named("front", self.summed[self.cut].extent)
+
+    def emit(self, tasks: Sequence[Loop]) -> None:
+        frame, code, tile, stage = self.frame, self.code, self.tile, self.product.stage
+        sums = sum_type(stage, DEPTH * 64)
+        frame.places[stage.target] = tile.rows(
+            self.block_rows, self.row.dim - self.top.dim if self.row else 0, sums
+        )
+        with frame.tasks(tasks), ExitStack() as blocks:
+            ranges: dict[Loop, tuple[Word, Word]] = {}
+            frame.values[self.top] = top = (
+                0
+                if self.row_blocks.extent == 1
+                else frame.values[self.row_blocks] * self.block_rows
+            )
+            if self.row:
+                ranges[self.row] = (
+                    top,
+                    code.minimum(top + self.block_rows, frame.size(self.row.extent)),
+                )
+            # An empty sum still takes one block, which writes its zeros.
+            counts = [frame.size(loop.extent) for loop in self.summed[: self.cut + 1]]
+            first, last = code.word(1, "i1"), code.word(1, "i1")
+            for loop, count in zip(self.summed, counts, strict=False):
+                step = self.step if loop is self.summed[self.cut] else 1
+                start = blocks.enter_context(code.loop(0, code.maximum(count, 1), step))
+                ranges[loop] = start, code.minimum(start + step, count)
+                first, last = (
+                    first & code.word(start).eq(0),
+                    last & (code.word(start + step) >= count),
+                )
+            frame.values[self.front] = ranges[self.summed[self.cut]][0]
+            self._block(ranges, ~first if self.in_blocks else False, last)
+
+    def _block(
+        self, ranges: dict[Loop, tuple[Word, Word]], accumulate: Reg | bool, last: Reg
+    ) -> None:
+        def finish(start: Word, stop: Word) -> None:
+            with self.code.when(last):
+                self.tile.sweep(self.epilogue, {self.row: (start, stop)} if self.row else {})
+
+        ahead = self._prefetcher(ranges)
+        product = self.product if self.direct else self._pack(ranges)
+        in_order = self.packed or not self.direct
+        if in_order and is_long(extent_of([*self.summed, self.tile.lane]), UNCACHED):
+            product = replace(product, ahead=FROM_CACHE if self.tiles_share else FROM_MEMORY)
+        multiply(self.tile, product, ranges, accumulate, ahead, finish)
+
+    def _pack(self, ranges: dict[Loop, tuple[Word, Word]]) -> Product:
+        """Copies this block of the panel, computing what it needs, into scratch rows."""
+        vectors, cut, inside = (
+            self.product.vectors,
+            self.summed[self.cut],
+            self.summed[self.cut + 1 :],
+        )
+        panel = Memory(vectors.dtype, (1,))
+        row = (cut.dim - self.front.dim) * extent_of(inside) + offset_of(inside)
+        self.frame.places[panel] = self.tile.rows(
+            self.step * extent_of(inside), row, memory_type(vectors.dtype)
+        )
+        loops = (*self.summed, self.tile.lane)
+        self.tile.sweep(Step(self.summed, [Stage("map", panel, loops, 0, vectors)]), ranges)
+        return replace(self.product, vectors=scalar.load(panel, [offset_of(loops)]))
+
+    def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Any:
+        """Fetches the next block of a packed weight, evenly over the steps that this one takes."""
+        frame, code, tile = self.frame, self.code, self.tile
+        if not (self.packed and self.row and self.tiles_share):
+            return lambda: None
+        node, own = within_tile(self.product.vectors, tile.lane, tile.block)
+        (load,) = (x for x in scalar.walk([node]) if x.op == "load")
+        place, row_bytes = (
+            frame.places[load.detail],
+            int(stride(load.indices[0], self.summed[-1]) or 0) * load.dtype.size_in_bytes,
+        )
+        frame.values |= {loop: frame.range_of(loop, ranges)[0] for loop in self.summed} | {own: 0}
+        start = frame.at().pointer(place, load.indices[0])
+        low, high = ranges[self.summed[self.cut]]
+        length = (high - low) * frame.size(extent_of(self.summed[self.cut + 1 :])) * row_bytes
+        top, bottom = ranges[self.row]
+        tiles = code.maximum((bottom - top + self.tallest - 1) // self.tallest, 1)
+        pace = code.minimum((row_bytes + tiles - 1) // tiles, LINE)
+        cursor = code.variable(code.offset(start, length, "i8"))
+
+        def fetch() -> None:
+            code.prefetch(cursor.get(), LINE, level=2)
+            cursor.set(code.offset(cursor.get(), pace, "i8"))
+
+        return fetch

@@ -1,0 +1,230 @@
+"""A tile: a run of positions of one loop, as vector lanes, while the other loops are walked.
+
+Elementwise kernels, column reductions, scatters, contractions and attention are all sweeps of a
+tile. Its temporaries are rows of `block` lanes in scratch memory. They are read without masks, so
+whatever writes a row of the last tile also gives a value to each spare lane that will be read.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+from opweave import dims
+from opweave.dialect.core.scalar import Loop, Memory, Scalar
+from opweave.dims import Size
+from opweave.kernel.loops import stride
+from opweave.kernel.stages import Stage, extent_of, offset_of
+from opweave.kernel.steps import Step, is_long, is_multiple, last_reads, steps_of
+from opweave.lowering.codegen.arithmetic import combine
+from opweave.lowering.codegen.builder import Reg, Word
+from opweave.lowering.cpu.codegen.evaluator import Lanes, Place
+from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, Frame, Ranges, sum_type
+from opweave.lowering.cpu.schedules.lanes import is_transposed, outer_loops, vector_width
+from opweave.lowering.cpu.schedules.products import DEPTH, tiles_of
+from opweave.lowering.cpu.schedules.sweeps import STAGED_ROWS, Scalars, Tiles
+
+STREAMS = 8  # Rows that a wide tile reads side by side: as many as prefetchers follow well.
+
+
+class Tile:
+    """`lane` runs over `block` positions for each step of `blocks`, a loop of the tasks."""
+
+    def __init__(self, frame: Frame, lane: Loop, block: int) -> None:
+        self.frame, self.code, self.lane, self.block = frame, frame.code, lane, block
+        self.blocks, self.first = tiles_of(lane, block)
+        self.widest_read = block  # The lanes of a row that are read together, at most.
+
+    def span(self) -> tuple[Any, Any]:
+        """The lanes' first position, and the one after their last."""
+        start, extent = self.frame.size(self.first), self.frame.size(self.lane.extent)
+        whole = is_multiple(self.lane.extent, self.block)
+        return start, start + self.block if whole else self.code.minimum(start + self.block, extent)
+
+    def rows(self, count: Size, row: Size, element: str, pointer: Reg | None = None) -> Place:
+        """Scratch memory of `count` rows, of which `row` is the one to access."""
+        pointer = pointer or self.frame.scratch(count * self.block, element)
+        return Place(pointer, element, row * self.block + self.lane.dim - self.first, padded=True)
+
+    def keep_temporaries(self, steps: Sequence[Step]) -> None:
+        """Gives memory to what later steps read, reusing that of temporaries that are done."""
+        kept, live = last_reads(steps), list[tuple[Any, Memory]]()
+        if not any(step.contracts for step in steps):
+            self.widest_read = max(self.width_for(step.stages) for step in steps)
+        for position, step in enumerate(steps):
+            for stage in (stage for stage in step.stages if stage.target in kept):
+                loops = [loop for loop in step.loops if loop not in stage.inner]
+                element = sum_type(stage, DEPTH * 64 if step.contracts else EXACT_TERMS * 4)
+                in_step = stage.kind == "map"  # Then each element is read before it is replaced.
+                done = [
+                    e for e in live if e[0] == (loops, element) and kept[e[1]] < position + in_step
+                ]
+                pointer = self.frame.places[done[0][1]].pointer if done else None
+                live = [e for e in live if not (done and e is done[0])] + [
+                    ((loops, element), stage.target)
+                ]
+                self.frame.places[stage.target] = self.rows(
+                    extent_of(loops), offset_of(loops), element, pointer
+                )
+
+    def vectors(self, width: int) -> Iterator[Lanes]:
+        start, stop = self.span()
+        whole = is_multiple(self.lane.extent, width)
+        if width < self.block:
+            yield from self.frame.vectors(self.lane, start, stop, width, whole)
+        else:
+            self.frame.values[self.lane] = start
+            yield Lanes(
+                self.lane, width, None if whole else self.code.first_lanes(stop - start, width)
+            )
+
+    def width_for(self, stages: Sequence[Stage]) -> int:
+        return min(vector_width(stages, self.frame.machine, self.block), self.block & -self.block)
+
+    def sweep(self, step: Step, ranges: Ranges) -> None:
+        """Runs a step's stages over its loops. The last one goes in passes of a few rows."""
+        frame, code, width = self.frame, self.code, self.width_for(step.stages)
+        reductions = [stage for stage in step.stages if stage.kind == "reduce"]
+        staged = self._transposed(step)
+        row = step.loops[-1] if step.loops else None
+        height = STAGED_ROWS if staged else STREAMS if self.block > 4 * width else EXACT_TERMS // 4
+        self._clear_unswept(step, ranges, width)
+        in_passes = row and (staged or (reductions and is_long(extent_of(step.loops), 4 * STREAMS)))
+        if not in_passes or row is None:
+            self._pass(step, step.loops, ranges, width, accumulate=False)
+            return
+        for lanes in self.vectors(width) if reductions else ():
+            at = frame.at(lanes)
+            for stage in reductions:
+                place = frame.places[stage.target]
+                assert place.offset is not None
+                at.write(place, place.offset, at.scalar(stage.neutral))
+        low, high = frame.range_of(row, ranges)
+        with frame.loops(step.loops[:-1], ranges), code.loop(low, high, height) as start:
+            stop, outside = code.minimum(start + height, high), dict(frame.places)
+            top = Loop.named("staged", row.extent)
+            frame.values[top] = start
+            copies = []
+            for key, offset in staged.items():
+                memory = key.detail if isinstance(key, Scalar) else key
+                frame.places[key] = self.rows(height, row.dim - top.dim, outside[memory].element)
+                if isinstance(key, Scalar):
+                    self._clear_tail(frame.places[key], {row: (start, stop)}, width)
+                copies.append(
+                    (outside[memory], offset, frame.places[key].pointer, isinstance(key, Scalar))
+                )
+            self._copy_transposed([c for c in copies if c[3]], row, start, stop)
+            self._pass(step, [row], {row: (start, stop)}, width, accumulate=True)
+            self._copy_transposed([c for c in copies if not c[3]], row, start, stop)
+            frame.places.clear()
+            frame.places.update(outside)
+
+    def _clear_unswept(self, step: Step, ranges: Ranges, width: int) -> None:
+        """Zeroes the lanes of a step's temporaries that its vectors miss, and wider ones read."""
+        extent, wider = self.lane.extent, self.widest_read
+        swept = dims.ceil_divide(extent, width) * width
+        if width >= wider or is_multiple(swept, wider):
+            return
+        for stage in step.stages:
+            if (place := self.frame.places.get(stage.target)) and place.padded:
+                _, stop = self.span()
+                low, high = ((stop + n - 1) // n * n for n in (width, wider))
+                loops = [loop for loop in step.loops if loop not in stage.inner]
+                self._clear(place, loops, ranges, low, high, width)
+
+    def _clear_tail(self, place: Place, rows: Ranges, width: int) -> None:
+        """Zeroes the last vector of each row, if a copy of the tile's lanes will not fill it."""
+        if not is_multiple(self.lane.extent, width):
+            _, stop = self.span()
+            self._clear(place, list(rows), rows, stop - stop % width, stop, width)
+
+    def _clear(
+        self, place: Place, loops: Sequence[Loop], ranges: Ranges, low: Word, high: Word, width: int
+    ) -> None:
+        frame, code = self.frame, self.code
+        assert place.offset is not None
+        with (
+            code.when(code.word(low) < high),
+            frame.loops(loops, ranges),
+            code.loop(low, high, width) as frame.values[self.lane],
+        ):
+            zeros = code.constant(0, place.element, width)
+            code.store(zeros, frame.at().pointer(place, place.offset))
+
+    def _pass(
+        self, step: Step, loops: Sequence[Loop], ranges: Ranges, width: int, accumulate: bool
+    ) -> None:
+        frame, reductions = (
+            self.frame,
+            [stage for stage in step.stages if stage.kind == "reduce"],
+        )
+        if not reductions:  # Nothing is carried from row to row, so memory is walked in order.
+            with frame.loops(loops, ranges):
+                for lanes in self.vectors(width):
+                    frame.evaluate(frame.at(lanes), step.stages, {})
+            return
+        for lanes in self.vectors(width):
+            totals = {
+                s.target: self.code.variable(frame.at().scalar(s.neutral), lanes=width)
+                for s in reductions
+            }
+            with frame.loops(loops, ranges):
+                frame.evaluate(frame.at(lanes), step.stages, totals)
+            at = frame.at(lanes)
+            for stage in reductions:
+                place, total = frame.places[stage.target], totals[stage.target].get()
+                assert place.offset is not None
+                if accumulate:
+                    before = at.read(place, place.offset)
+                    if total.element == "i1":
+                        before = before.ne(0)
+                    total = combine(stage.combine, before, total.to(before.element, "arith.extf"))
+                at.write(place, place.offset, total)
+
+    def _transposed(self, step: Step) -> dict[Scalar | Memory, Size]:
+        """The loads and the outputs that go through a transposed copy, with their offsets."""
+        found: dict[Scalar | Memory, Size] = {}
+        kernel = self.frame.kernel
+        for stage in step.stages if step.loops else ():
+            loads = [
+                load for load in stage.loads() if load.detail in kernel.inputs and not load.args
+            ]
+            found |= {load: load.indices[0] for load in loads if load.dtype.bits == 32}
+            if (
+                stage.kind == "map"
+                and stage.target in kernel.outputs
+                and stage.target.dtype.bits == 32
+            ):
+                found[stage.target] = stage.offset
+        return {
+            key: at for key, at in found.items() if is_transposed(at, self.lane, step.loops[-1], 32)
+        }
+
+    def _copy_transposed(
+        self, copies: Sequence[tuple[Place, Size, Reg, bool]], row: Loop, start: Word, stop: Word
+    ) -> None:
+        first, last = self.span()
+        self.frame.values.update({row: start, self.lane: first})
+        for place, offset, rows, inward in copies:
+            at = self.frame.at()
+            outside = at.pointer(place, offset), at.index(cast(Size, stride(offset, self.lane)))
+            if inward:
+                self.frame.transpose(*outside, rows, self.block, last - first, stop - start)
+            else:
+                self.frame.transpose(rows, self.block, *outside, stop - start, last - first)
+
+
+def emit_tiles(frame: Frame, schedule: Tiles) -> None:
+    lane = schedule.lanes
+    others = [loop for loop in outer_loops(frame.kernel) if loop not in (lane, schedule.across)]
+    steps, tile = steps_of(frame.kernel.stages, [*others, lane]), Tile(frame, lane, schedule.block)
+    tile.keep_temporaries(steps)
+    with frame.tasks([*others, tile.blocks]):
+        for step in steps:
+            tile.sweep(step, {})
+
+
+def emit_scalars(frame: Frame, schedule: Scalars) -> None:
+    outer = outer_loops(frame.kernel)
+    with frame.tasks(outer):
+        for step in steps_of(frame.kernel.stages, outer):
+            with frame.loops(step.loops, {}):
+                frame.evaluate(frame.at(), step.stages, {})

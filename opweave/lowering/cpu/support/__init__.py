@@ -1,0 +1,1 @@
+"""The library that all programs share, generated like the rest."""

@@ -1,0 +1,184 @@
+"""The thread pool: workers that spin for a while, then sleep.
+
+A loop's tasks are cut into chunks, and each thread has a run of them, so that it meets the same
+data from one kernel to the next. A thread that is done takes from the others. The caller works
+too and waits only for chunks that were claimed, so a sleeping worker cannot hold a loop up.
+"""
+
+from typing import Any
+
+from opweave.lowering.codegen.builder import POINTER, Reg, Word
+from opweave.lowering.cpu.codegen.code import Code
+from opweave.lowering.cpu.support.allocator import RESERVE, is_null
+from opweave.runtime.abi import LINE_WORDS, MOST_THREADS, OUT_OF_MEMORY, POOL_WORDS, Pool, Worker
+from opweave.runtime.cpu.machine import Machine
+from opweave.runtime.cpu.threads import SPINS
+
+RUN = "opweave_run"
+PARALLEL_WORK = 6000  # Less than this takes about as long as waking the other threads.
+CHUNKS = 16  # For each thread.
+_SEMAPHORE_BYTES = 128  # Well over any C library's `sem_t`.
+
+
+def _state(code: Code) -> Reg:
+    return code.global_data("opweave_pool", bytes(8 * POOL_WORDS), constant=False)
+
+
+def _of_worker(code: Code, thread: Word, field: Worker) -> Reg:
+    return code.offset(_state(code), thread * LINE_WORDS + (Pool.WORKERS + field))
+
+
+def _pause(code: Code, machine: Machine) -> None:
+    if machine.is_x86:
+        code.intrinsic("llvm.x86.sse2.pause")
+
+
+def _emit_drain(module: Any) -> None:
+    """Runs chunks until none is left. The job is read only after a claim, when it cannot change."""
+    code = Code(module, "opweave_drain", ["i64"])
+    (me,), pool = code.args, _state(code)
+    threads, done = code.field(pool, Pool.THREADS), code.variable(0)
+    with code.loop(0, threads) as turn:
+        owner = (me + turn) % threads
+        counter, left = _of_worker(code, owner, Worker.UNCLAIMED), code.variable(0)
+
+        def any_left() -> Reg:
+            left.set(code.atomic_load(counter))
+            return left.get() > 0
+
+        with (
+            code.repeat_while(any_left),
+            code.when(code.compare_and_swap(counter, left.get(), left.get() - 1)),
+        ):
+            share, tasks = code.field(pool, Pool.SHARE), code.field(pool, Pool.TASKS)
+            chunk = (owner + 1) * share - left.get()
+            begin, end = ((chunk + i) * tasks // (share * threads) for i in (0, 1))
+            scratch = code.offset(
+                code.field(pool, Pool.SCRATCH, POINTER),
+                me * code.field(pool, Pool.SCRATCH_BYTES),
+                "i8",
+            )
+            with code.when(begin < end):
+                code.call(
+                    code.field(pool, Pool.KERNEL, POINTER),
+                    code.field(pool, Pool.ARGS, POINTER),
+                    begin,
+                    end,
+                    scratch,
+                )
+            done.set(done.get() + 1)
+    with code.when(done.get() > 0):
+        code.atomic("add", code.offset(pool, Pool.FINISHED), done.get())
+    code.finish()
+
+
+def _emit_worker(module: Any, machine: Machine) -> None:
+    code = Code(module, "opweave_worker", ["i64"])
+    (me,), pool = code.args, _state(code)
+    mine, asleep = (_of_worker(code, me, field) for field in (Worker.UNCLAIMED, Worker.ASLEEP))
+    with code.repeat_while(lambda: code.word(1, "i1")):
+        budget = code.variable(code.field(pool, Pool.SPINS))
+        with code.repeat_while(lambda: code.atomic_load(mine).eq(0) & (budget.get() > 0)):
+            _pause(code, machine)
+            budget.set(budget.get() - 1)
+        with code.when(budget.get() <= 0):
+            # Raise the flag, then look again. Whoever lowers it decides: the caller by releasing
+            # the lock, or this thread by not waiting for it.
+            code.atomic("swap", asleep, 1)
+            waits = code.variable(1, "i1")
+            with code.when(code.atomic_load(mine) > 0):
+                waits.set(code.atomic("swap", asleep, 0).eq(0))
+            with code.when(waits.get()):
+                lock = code.load(_of_worker(code, me, Worker.LOCK), POINTER)
+                code.call(
+                    code.field(pool, Pool.ACQUIRE, POINTER),
+                    lock,
+                    code.word(1, "i32"),
+                    returns="i32",
+                )
+        code.call("opweave_drain", me)
+    code.finish()
+
+
+def _emit_run(module: Any, machine: Machine) -> None:
+    """`i64 run(kernel, args, tasks, work, void **scratch, scratch_bytes)`."""
+    code = Code(module, RUN, [POINTER, POINTER, "i64", "i64", POINTER, "i64"], "i64")
+    (kernel, args, tasks, work, block, scratch_bytes), pool = code.args, _state(code)
+    threads, busy = code.field(pool, Pool.THREADS), code.offset(pool, Pool.BUSY)
+    wanted = (threads > 1) & (tasks > 1) & (work >= PARALLEL_WORK)
+    status = code.variable(0)
+    with code.when((scratch_bytes > 0) & (tasks > 0)):
+        needed = scratch_bytes * code.select(wanted, threads, 1)
+        status.set(code.select(code.call(RESERVE, block, needed, returns="i1"), 0, OUT_OF_MEMORY))
+    with code.when(status.get().eq(0) & (tasks > 0)):
+        scratch, shared = code.load(block, POINTER), code.variable(0, "i1")
+        with code.when(wanted):  # A loop that finds the pool busy runs on its own thread.
+            shared.set(code.atomic("swap", busy, 1).eq(0))
+        with code.when(shared.get()) as otherwise:
+            share = code.minimum((tasks + threads - 1) // threads, CHUNKS)
+            job = (kernel, args, tasks, share, scratch, scratch_bytes)
+            for field, value in enumerate(job, Pool.KERNEL):
+                code.set_field(pool, field, value)
+            code.set_field(pool, Pool.FINISHED, 0)
+            _publish_and_join(code, machine, share, threads)
+            code.atomic("swap", busy, 0)
+        with otherwise():
+            code.call(kernel, args, 0, tasks, scratch)
+    code.finish(status.get())
+
+
+def _publish_and_join(code: Code, machine: Machine, share: Reg, threads: Reg) -> None:
+    pool = _state(code)
+    with code.loop(0, threads) as turn:
+        thread = threads - 1 - turn
+        code.atomic("swap", _of_worker(code, thread, Worker.UNCLAIMED), share)
+        asleep = _of_worker(code, thread, Worker.ASLEEP)
+        with (
+            code.when(code.atomic_load(asleep).ne(0)),
+            code.when(code.atomic("swap", asleep, 0).ne(0)),
+        ):
+            code.call(
+                code.field(pool, Pool.RELEASE, POINTER),
+                code.load(_of_worker(code, thread, Worker.LOCK), POINTER),
+            )
+    code.call("opweave_drain", 0)
+    budget = code.variable(code.field(pool, Pool.SPINS))
+    with code.repeat_while(
+        lambda: code.atomic_load(code.offset(pool, Pool.FINISHED)) < share * threads
+    ):
+        _pause(code, machine)
+        budget.set(budget.get() - 1)
+        with code.when(budget.get() < 0):  # The thread that we wait for may need this core.
+            code.call("sched_yield", returns="i32")
+
+
+def emit_start(module: Any, name: str) -> None:
+    """`int start(int count)`: what `threads.start_workers` does, for a program without Python."""
+    code = Code(module, name, ["i32"], "i32", lift=False)
+    pool, wanted = _state(code), code.minimum(code.args[0].to("i64", "arith.extsi"), MOST_THREADS)
+    zero, null = code.word(0, "i32"), code.word(0, POINTER)
+    with code.when(code.field(pool, Pool.THREADS).eq(0)):
+        code.set_field(pool, Pool.THREADS, 1)
+        code.set_field(pool, Pool.SPINS, SPINS)
+        # A wait that a signal ends early only makes a worker look for work once more.
+        for field, function in ((Pool.ACQUIRE, "sem_wait"), (Pool.RELEASE, "sem_post")):
+            code.set_field(pool, field, code.function_address(function, [POINTER], "i32"))
+        worker = code.function_address("opweave_worker", ["i64"])
+        with code.loop(1, wanted) as thread, code.when(code.field(pool, Pool.THREADS).eq(thread)):
+            lock = code.call("malloc", _SEMAPHORE_BYTES, returns=POINTER)
+            code.store(lock, _of_worker(code, thread, Worker.LOCK))
+            with (
+                code.when(~is_null(lock)),
+                code.when(code.call("sem_init", lock, zero, zero, returns="i32").eq(0)),
+            ):
+                error = code.call(
+                    "pthread_create", code.stack(1), null, worker, thread, returns="i32"
+                )
+                code.set_field(pool, Pool.THREADS, code.select(error.eq(0), thread + 1, thread))
+    code.finish(code.field(pool, Pool.THREADS).to("i32", "arith.trunci"))
+
+
+def emit_pool(module: Any, machine: Machine) -> None:
+    _emit_drain(module)
+    _emit_worker(module, machine)
+    _emit_run(module, machine)

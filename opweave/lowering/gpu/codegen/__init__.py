@@ -1,0 +1,1 @@
+"""Emits a kernel by the schedule that was chosen for it."""

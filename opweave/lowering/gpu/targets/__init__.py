@@ -1,0 +1,1 @@
+"""What differs between CUDA and Vulkan: memory accesses, atomics and the final form."""

@@ -1,0 +1,1 @@
+"""Elementary functions as arithmetic, the same on every back end."""

@@ -1,0 +1,1 @@
+"""From launches to the host plan, in which every value has its memory."""

@@ -1,0 +1,1 @@
+"""What several passes ask about a block. Nothing here is a pass."""

@@ -1,0 +1,1 @@
+"""The transform behind `vmap`."""

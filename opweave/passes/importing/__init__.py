@@ -1,0 +1,1 @@
+"""Other people's MLIR, read by its meaning into `ow` primitives."""

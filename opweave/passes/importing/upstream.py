@@ -1,0 +1,29 @@
+"""Has MLIR's own passes turn TOSA and linalg's named ops into the few ops that have rules here."""
+
+from typing import Any
+
+from opweave.dialect import mlir
+from opweave.dialect.mlir import ir
+from opweave.dialect.text.locations import Place, ops_in, place_of
+from opweave.dialect.text.parsing import from_diagnostics
+from opweave.passes.importing.reader import RULES
+
+_FROM_TOSA = (
+    "tosa-optional-decompositions,tosa-to-scf,tosa-to-linalg-named,tosa-to-linalg,"
+    "tosa-to-tensor,tosa-to-arith{include-apply-rescale=true}"
+)
+
+
+def in_few_ops(module: Any) -> Any:
+    """A module's op, or if it has TOSA or named ops, a copy without them."""
+    unknown = {op.name for op in ops_in(module)} - {*RULES, "linalg.yield"}
+    dialects = {name.partition(".")[0] for name in unknown}
+    if not dialects & {"tosa", "linalg"}:
+        return module
+    copy = module.clone(ip=False).operation
+    passes = [_FROM_TOSA] * ("tosa" in dialects) + ["linalg-generalize-named-ops"]
+    try:
+        mlir.run_pipeline(copy, f"builtin.module(func.func({','.join(passes)}))")
+    except ir.MLIRError as error:
+        raise from_diagnostics(error, place_of(module.location, Place("-")).file) from None
+    return copy

@@ -1,0 +1,1 @@
+"""Rewrites that leave less to compute, and one spelling for each computation."""

@@ -1,0 +1,1 @@
+"""CPUs: their features, loading code for them, and threads."""

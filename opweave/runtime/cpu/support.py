@@ -1,0 +1,37 @@
+"""Loads the native code that all programs share, once for each process."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+
+from opweave.runtime.cpu.machine import Library
+from opweave.runtime.cpu.threads import start_workers
+
+_EXPORTS = [
+    "call", "callback", "collective", "heap", "mpi", "poll", "pool", "release", "reserve", "run",
+    "transpose", "worker",
+]  # fmt: skip
+_loading = threading.Lock()
+_loaded: list[Library] = []
+
+
+def load_support(image: Callable[[], bytes]) -> Library:
+    with _loading:
+        if not _loaded:
+            library = Library([image()], [f"opweave_{name}" for name in _EXPORTS])
+            # Workers and live results use this code until the process is gone.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+            _loaded.append(library)
+            _restart()
+        return _loaded[0]
+
+
+def _restart() -> None:
+    """A forked child has none of its parent's threads, and must not wait for their locks."""
+    for library in _loaded:
+        ctypes.c_int64.from_address(library.addresses["opweave_heap"]).value = 0
+        start_workers(library.addresses["opweave_pool"], library.addresses["opweave_worker"])
+
+
+os.register_at_fork(after_in_child=_restart)

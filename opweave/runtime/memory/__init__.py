@@ -1,0 +1,1 @@
+"""Arrays, buffers and the store of weights."""
