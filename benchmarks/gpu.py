@@ -201,7 +201,16 @@ def main() -> int:
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA GPU")
-    tests = [sys.executable, "-m", "pytest", "-n", "auto", "-k", "cuda", ROOT / "tests" / "gpu"]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-n",
+        "auto",
+        "-k",
+        "cuda",
+        ROOT / "tests" / "lowering" / "gpu",
+    ]
     if not args.no_tests and (status := subprocess.run(tests).returncode):
         return status
     source = torch.empty(ROWS, WIDTH, device="cuda")

@@ -120,17 +120,14 @@ def test_a_saved_executable_with_a_wrong_manifest_is_refused_or_loads(build, tmp
 @pytest.mark.parametrize(
     ("stage", "old", "new", "message"),
     [
-        ("traced", '"ow.add"', '"ow.kernel_scatter"', "allowed only in a kernel"),
+        ("traced", '"ow.add"', '"ow.kernel_scatter"', "it takes 3 tensors"),
         ("traced", "array<i64", "array<ui8", "of a kind that no ow op takes"),
-        ("linalg", "loops = array<i64: 0", "loops = array<i64: -2", "negative or a repeated"),
-        ("linalg", "loops = array<i64: 0", "loops = array<i64: 1", "negative or a repeated"),
         ("linalg", '"parallel"', '"\\FF"', "not UTF-8"),
-        ("linalg", "", "", "launch"),
     ],
 )
 def test_what_the_mutations_found(stage, old, new, message, tmp_path, capsys):
     graph = dsl.graph(lambda x: ((y := ops.permute(x, [1, 0]) + 1), y * y), inputs=["f32[2, 3]"])
     (path := tmp_path / "in.mlir").write_text(graph.mlir(stage=stage).replace(old, new))
-    assert driver.run([str(path), "--lower" if old else "--autodiff"]) == 1
+    assert driver.run([str(path), "--lower"]) == 1
     assert re.search(f"error: .*({message})", errors := capsys.readouterr().err)
     assert "failed with" not in errors

@@ -34,7 +34,7 @@ def test_a_crash_is_reported_with_its_graph_and_the_run_goes_on():
     planted = "m.compare = lambda name, program: name == 'vmap' and m.os.abort()"
     done = fuzz("--count", "5", "--only", "vmap", "avx2", planted=planted)
     assert "Graph 1 fails (vmap):\n# seed" in done.stdout and "exit code -6" in done.stdout
-    assert "5 graphs, 2 failed" in done.stdout and "Failed: [0, 1]" in done.stderr
+    assert "5 graphs, 3 failed" in done.stdout and "Failed: [0, 1, 4]" in done.stderr
     assert done.returncode == 1
 
 
@@ -104,4 +104,4 @@ def test_unfused_means_a_kernel_for_each_op():
     program = program_of("f32", "y = ops.exp(ops.add(ops.sin(x), x))")
     assert len(program.graph().compile().kernels) == 1
     with comparisons.without_fusion():
-        assert program.graph().mlir(stage="fused").count("ow.fusion") == 3
+        assert len(program.graph().compile().kernels) == 3

@@ -1,5 +1,6 @@
 """The passes that a flag, a pipeline in `mlir-opt`'s syntax, or an entry of `passes=` asks for."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ def pipeline_steps(text: str) -> list[Step]:
 def steps_of(entry: Any) -> list[Step]:
     """For a registered function, or for text: a pass as in a flag, or any part of a pipeline."""
     for pass_ in PASSES.values():
-        if entry in (pass_.run, getattr(pass_.run, "__wrapped__", pass_.run)):
+        if entry in (pass_.run, inspect.unwrap(pass_.run)):
             return [registered_step(pass_.name, "")]
     if not isinstance(entry, str):
         raise ArgumentError(f"a pass is a name, a pipeline or a registered function, not {entry!r}")

@@ -1,11 +1,9 @@
 """The checker of the loop level: what every back end may count on in a kernel."""
 
-from opweave import dims
-from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Memory, Scalar
 from opweave.dtypes import DType
 from opweave.errors import IRError
-from opweave.kernel.stages import Kernel, Stage
+from opweave.kernel.stages import Kernel, Stage, address
 
 _CONVERSIONS = "bitcast extf extsi extui fptosi fptoui sitofp truncf trunci uitofp".split()
 _MOVES = ("constant", "load", "arith.select", "rarely", *(f"arith.{x}" for x in _CONVERSIONS))
@@ -75,8 +73,4 @@ def _check_temporary(load: Scalar, maker: Stage | None, kernel: Kernel) -> None:
     _require(maker and load.detail not in kernel.outputs, "a load precedes its store")
     assert maker is not None
     _require(not load.args, "a temporary is read under a guard")
-    reached = frozenset().union(*map(scalar.loops_in, load.indices))
-    is_own = reached <= set(maker.outer) and not any(
-        isinstance(leaf, scalar.Computed) for index in load.indices for leaf in dims.leaves(index)
-    )
-    _require(is_own, "a temporary is read elsewhere than where it was written")
+    _require(address(load) == maker.offset, "a temporary is read elsewhere than it was written")

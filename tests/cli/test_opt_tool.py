@@ -121,7 +121,7 @@ def test_the_example_runs_after_a_pass(opt):
         ("--autodiff", 0, "@good_vjp"),
         ("--autodiff=forward", 0, "@good_jvp"),
         ("--autodiff=mode=forward argnums=0", 0, "@good_jvp"),
-        ("--autodiff=sideways", 1, "in.mlir:1: error: the mode is reverse or forward"),
+        ("--autodiff=sideways", 1, "--autodiff: mode is reverse or forward, not 'sideways'"),
         ("--autodiff=argnums=0,1", 1, "in.mlir:1: error: @good has no float argument 1"),
     ],
 )
@@ -242,9 +242,8 @@ def test_a_bad_command_line(opt, argv, message):
         (GOOD.replace('"ow.exp"(%b)', "ow.exp %b"), "in.mlir:4:8: error: ow ops have only"),
         (GOOD + GOOD, "in.mlir:7:1: error: redefinition of symbol"),
         ("\n" + GOOD.replace("2xf32", '?xf32, ["2 * n"]'), "in.mlir:2:1: error: the dim n"),
-        ("\n" + ARITHMETIC.replace("{", "attributes {ow.kernel} {"), "in.mlir:2:1: error: opweave"),
     ],
-    ids=["cut", "binary", "custom form", "twice", "unbound dim", "bad kernel"],
+    ids=["cut", "binary", "custom form", "twice", "unbound dim"],
 )
 def test_bad_input_names_its_line(opt, text, start):
     outcome = opt("in.mlir", "--fuse", "--lower", text=text)

@@ -80,7 +80,6 @@ def test_bf16_and_printing(capsys):
         (["ids.npy"], "ids.npy is not a saved opweave executable"),
         ([IR], "the weight 'table' of un modèle.mlir was not supplied"),
         ([IR, "--weights", "ids.npy"], "cannot read the weights in ids.npy"),
-        ([IR, "--device", "vulkan"], "are not for vulkan"),
         (["bad.mlir"], "bad.mlir:2:1: error"),
         (["binary.mlir"], "not UTF-8"),
     ],

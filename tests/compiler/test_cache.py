@@ -9,6 +9,9 @@ import pytest
 
 from opweave import dsl
 from opweave.cli.main import main
+from opweave.dsl import ops
+from opweave.errors import BoundsError
+from opweave.lowering.cpu.backend import CpuBackend
 from opweave.runtime import cache
 
 PROGRAM = """
@@ -112,3 +115,36 @@ def test_the_command_shows_it_and_clears_only_its_entries(folder, capsys):
     assert shown() == f"folder   {folder}\nentries  2\nsize     2.0 MiB of 512 MiB\n"
     assert "entries  0\n" in shown("clear")
     assert list(folder.iterdir()) == [mine]
+
+
+@pytest.fixture
+def emitted(monkeypatch):
+    """The kernels for which code is made."""
+    kernels, emit = [], CpuBackend.emit
+    monkeypatch.setattr(CpuBackend, "emit", lambda *args: kernels.append(args[3]) or emit(*args))
+    return kernels
+
+
+def defined(source, line):
+    namespace = {"ops": ops}
+    exec(compile("\n" * line + source, "model.py", "exec"), namespace)
+    return dsl.graph(namespace["f"])
+
+
+def test_a_function_that_moves_compiles_nothing_and_reports_its_new_line(emitted, folder):
+    source, x = "def f(x, at):\n  return ops.gather(ops.cumsum(x), at, 0)", np.ones(3)
+    assert defined(source, 0)(x, np.array([2])).tolist() == [3]
+    before, emitted[:] = set(folder.iterdir()), []
+    with pytest.raises(BoundsError, match=r"model\.py:12"):
+        defined(source, 10)(x, np.array([3]))
+    assert not emitted and set(folder.iterdir()) == before
+
+
+def test_a_new_signature_or_an_edit_compiles_only_the_kernels_that_changed(emitted):
+    source, x = "def f(x, y):\n  return ops.softmax(x), ops.cumsum(y)", np.ones((2, 3))
+    defined(source, 0)(x, x)
+    assert len(emitted) == 2
+    assert defined(source, 0)(x, x.T)[1].tolist() == [[1, 2]] * 3
+    assert len(emitted) == 3
+    assert defined(source.replace("softmax", "negate"), 0)(x, x.T)[0].tolist() == [[-1] * 3] * 2
+    assert len(emitted) == 4

@@ -210,7 +210,7 @@ GOOD_IR = """func.func @main(%x: tensor<2x3xf32>) -> tensor<2x3xf32> {
         ("ow.add", "ow.logical_and"),
         ("ow.add", "ow.concat"),
         ("ow.add", "ow.cond"),
-        ("ow.add", "arith.addf"),
+        ("ow.add", "arith.addi"),
         ('"ow.add"(%x, %x)', "ow.add %x, %x"),
     ],
 )

@@ -87,7 +87,7 @@ def _random(program):
 
 
 def reparsed(program):
-    """Each stage prints the same once it is parsed, and the first two run from their text."""
+    """Each stage prints the same once it is parsed, and one is read back from MLIR and run."""
     graph = program.graph()
     for stage in pipeline.STAGES:
         text = graph.mlir(*program.arguments(0), stage=stage)

@@ -7,8 +7,8 @@
 // CHECK:         %[[WORDS:.+]] = "ow.to_panels"{{.*}} -> tensor<2x3x1x4x32xi32>
 // CHECK:         "ow.panel_product"(%[[UNITS]], %[[WORDS]], %[[LEVELS]],
 // LINALG-LABEL: func.func @eight_bit_rows_meet_panels
-// LINALG:         panel = 32
-// LINALG:         "ow.kernel_dot"{{.*}}ow.small
+// LINALG:         iterator_types = {{.*}}"reduction"
+// LINALG:         arith.muli
 func.func @eight_bit_rows_meet_panels(%x: tensor<5x96xf32>, %q: tensor<40x54xui8>) -> tensor<5x40xf32> {
   %y = "ow.qmatmul"(%x, %q) {encoding = "Q4_0", activations = "int8"} : (tensor<5x96xf32>, tensor<40x54xui8>) -> tensor<5x40xf32>
   return %y : tensor<5x40xf32>

@@ -2,7 +2,7 @@
 
 // CHECK-LABEL: func.func @a_fusion_becomes_one_generic
 // CHECK-NEXT:  "ow.launch"({{.+}}) {kernel = "[[KERNEL:[a-z0-9_]+]]"
-// CHECK:       func.func @[[KERNEL]]({{.+}} attributes {ow.digest = {{.+}}, ow.kernel
+// CHECK:       func.func @[[KERNEL]]({{.+}} attributes {ow.kernel}
 // CHECK:       linalg.generic
 // CHECK-NEXT:  ^bb0(%[[IN:.+]]: f32, %{{.+}}: f32)
 // CHECK-NEXT:  %[[E:.+]] = math.exp %[[IN]]

@@ -34,5 +34,6 @@ def splat_value(x: Value) -> Any:
     """The number in every element of `x`, if it is a constant that has just one."""
     while x.op and x.op.definition.keeps_splats:
         x = x.op.operands[0]
-    is_single = x.op and x.op.definition.name == "constant" and x.op.value.size == 1
-    return x.op.value.item() if x.op and is_single else None
+    if not x.op or x.op.definition.name != "constant" or not (array := x.op.value).size:
+        return None
+    return array.item(0) if array.tobytes() == array.flat[:1].tobytes() * array.size else None

@@ -197,8 +197,12 @@ def to_mlir(type_: Type) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
+def is_mlir_buffer(type_: Any) -> bool:
+    return str(type_).startswith("!ow.buffer")  # The bindings give such a type no class.
+
+
 def from_mlir(type_: Any) -> Type:
-    if str(type_).startswith("!ow.buffer"):
+    if is_mlir_buffer(type_):
         contents = ir.DynamicType(type_).params[0]
         if isinstance(contents := contents.maybe_downcast(), ir.TypeAttr):
             return TensorType.from_mlir(contents.value).as_buffer()

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from opweave.dialect.core.types import is_mlir_buffer
 from opweave.dialect.mlir import ir
 from opweave.dialect.text.locations import ops_in, refusal
 
@@ -20,7 +21,8 @@ def _has_tensors(op: Any) -> bool:
         signature = op.attributes["function_type"].value
         types += [*signature.inputs, *signature.results]
     return any(
-        isinstance(x, ir.RankedTensorType | ir.UnrankedTensorType | ir.DynamicType) for x in types
+        isinstance(x, ir.RankedTensorType | ir.UnrankedTensorType) or is_mlir_buffer(x)
+        for x in types
     )
 
 

@@ -13,7 +13,9 @@ def from_diagnostics(error: Any, file: str) -> IRError:
     """An `MLIRError` as ours, with a line `file:line:column: error: ...` for each fault."""
     found = []
     for diagnostic in error.error_diagnostics:
-        name, line, column = locations.place_of(diagnostic.location, locations.Place(file))
+        # The bindings give an error's location without its subclass.
+        location = ir.Location.from_attr(diagnostic.location.attr, mlir.context())
+        name, line, column = locations.place_of(location, locations.Place(file))
         found.append(f"{name}:{line}:{column}: error: {diagnostic.message}")
     return IRError("\n".join(found) or f"{file}: error: {error.message}")
 

@@ -56,7 +56,7 @@ def _without_temporaries(kernel: Kernel) -> Kernel:
     inline = Rewriter(
         change=lambda x: values.get(x.detail, x) if x.op == "load" else scalar.without_dot(x)
     )
-    stages = []
+    stages, first_checks = [], list[tuple[Scalar, int]]()
     for stage in kernel.stages:
         stage = stage.rewritten(inline)
         if stage.kind == "reduce":
@@ -64,9 +64,11 @@ def _without_temporaries(kernel: Kernel) -> Kernel:
         elif stage.target not in kernel.outputs:
             values[stage.target] = stage.value
             if not any(holds.loops for holds, _ in stage.checks):
+                first_checks += stage.checks
                 continue
             stage = replace(stage, target=replace(stage.target), value=scalar.FALSE)
         stages.append(stage)
+    stages[0] = replace(stages[0], checks=(*first_checks, *stages[0].checks))
     return replace(kernel, stages=stages)
 
 

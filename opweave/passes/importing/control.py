@@ -232,13 +232,11 @@ def _(reader: Reader, op: Any, *operands: Value) -> list[Value]:
     """A kernel has no device and no signs, and may give a result another shape."""
     attrs = read_attributes(ops.launch, op, operands)
     stated = [types.from_mlir(result.type) for result in op.results]
-    with (
-        reader.changed(failure="bounds"),
-        graph.changed(device=stated[0].device if stated else CPU),
-    ):
-        results = [
-            *map(reader.tensor, _call(reader, attrs["kernel"], [*operands, *attrs["sizes"]]))
-        ]
+    device = stated[0].device if stated else CPU
+    with reader.changed(failure="bounds"), graph.changed(device=device):
+        given = [*(ops.transfer_to(x, device) for x in operands), *attrs["sizes"]]
+        results = [*map(reader.tensor, _call(reader, attrs["kernel"], given))]
     if len(results) != len(stated):
         raise ArgumentError(f"its kernel gives {len(results)} results, not {len(stated)}")
-    return [ops.reshape_op(x, type_.shape) for x, type_ in zip(results, stated, strict=True)]
+    pairs = zip(results, stated, strict=True)
+    return [ops.transfer_to(ops.reshape_op(x, to.shape), to.device) for x, to in pairs]

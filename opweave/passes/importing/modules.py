@@ -65,7 +65,10 @@ def _read(op: Any, functions: Mapping[str, Any], imports: bool) -> Function:
     weights = _weights(op, body.args)
     body.args = [argument for argument in body.args if argument not in weights] + list(weights)
     function = Function(_name(op), body if _is_as_written(op) else prune(body), [*weights.values()])
-    check_symbols(function)
+    try:
+        check_symbols(function)
+    except OpweaveError as error:
+        raise error if error.op else refusal(op, error.message) from None
     return function
 
 

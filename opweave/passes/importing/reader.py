@@ -52,7 +52,7 @@ def dtype_of(type_: Any) -> DType:
 
 def is_ours(type_: Any) -> bool:
     """Whether a type is a buffer, or has the encoding that names its dims and its device."""
-    return isinstance(type_, ir.DynamicType) or (is_tensor(type_) and type_.encoding is not None)
+    return types.is_mlir_buffer(type_) or (is_tensor(type_) and type_.encoding is not None)
 
 
 def type_of(type_: Any, name: str) -> Type:

@@ -53,12 +53,13 @@ def fold(lanes: Lanes, index: Sequence[Item], instruction: str, x: Value, term: 
         found = accesses.write(lanes, as_operand(instruction, x), index, term, combiner)
         return as_result(found, x.dtype)
     reduced = [axis for axis, extent in enumerate(lanes.shape) if extent != 1 and axis not in axes]
-    total = _contraction(lanes, term, reduced) if combiner is Combiner.ADD else None
+    total = _contraction(lanes, term, reduced, axes) if combiner is Combiner.ADD else None
     if total is None:
         own = term.shape if term.rank else [1] * len(lanes.shape)
         shape = [lanes.shape[axis] if axis in reduced else n for axis, n in enumerate(own)]
-        total = ops.reduce_by(promotion.conform(term, shape), combiner, reduced)
-    total = as_result(accesses.arranged(lanes, x, axes, total), x.dtype)
+        folded = ops.reduce_by(promotion.conform(term, shape), combiner, reduced)
+        total = accesses.arranged(lanes, x, axes, folded)
+    total = as_result(ops.reshape(total, x.shape), x.dtype)
     is_plain = x.dtype is not DType.bool and not instruction.endswith("ui")
     if is_plain and ops.splat_value(x) == combiner.neutral(x.dtype):
         return total
@@ -78,7 +79,9 @@ def _fold_without_nans(
     return ops.where(fold(lanes, index, "arith.ori", x == x, term == term), best, math.nan)
 
 
-def _contraction(lanes: Lanes, term: Value, reduced: Sequence[int]) -> Value | None:
+def _contraction(
+    lanes: Lanes, term: Value, reduced: Sequence[int], order: Sequence[int]
+) -> Value | None:
     """The sum as an `ow.contract`, if it is of a product whose factors both have every loop."""
     product = producer(term, ops.mul)
     factors = [*map(unbroadcast, product.operands)] if product else []
@@ -87,7 +90,7 @@ def _contraction(lanes: Lanes, term: Value, reduced: Sequence[int]) -> Value | N
     axes = [[axis for axis, size in enumerate(x.shape) if size != 1] for x in factors]
     if not all(set(reduced) <= set(own) for own in axes):
         return None
-    kept = sorted({*axes[0], *axes[1]} - set(reduced))
+    kept = [axis for axis in order if axis in axes[0] or axis in axes[1]]
     left, right, out = (
         "".join(string.ascii_letters[axis] for axis in own) for own in (*axes, kept)
     )
@@ -95,5 +98,6 @@ def _contraction(lanes: Lanes, term: Value, reduced: Sequence[int]) -> Value | N
     total = ops.contract(
         a, b, f"{left},{right}->{out}", DType.float32 if a.dtype.is_half() else None
     )
-    shape = [extent if axis in kept else 1 for axis, extent in enumerate(lanes.shape)]
-    return ops.reshape(ops.convert(total, term.dtype), shape)
+    shape = [lanes.shape[axis] if axis in kept else 1 for axis in order]
+    laid_out = ops.reshape(ops.convert(total, term.dtype), shape)
+    return promotion.conform(laid_out, [lanes.shape[axis] for axis in order])

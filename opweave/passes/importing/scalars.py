@@ -298,7 +298,7 @@ def _resource(op: Any, dtype: DType) -> Any:
 def _(reader: Reader, op: Any) -> Value:
     value, type_ = op.attributes["value"], op.result.type
     dtype = dtype_of(type_)
-    if isinstance(value, ir.DenseResourceElementsAttr):
+    if type(value) is ir.Attribute and str(value).startswith("dense_resource"):
         return ops.constant(_resource(op, dtype))
     if not is_tensor(type_) or (isinstance(value, ir.DenseElementsAttr) and value.is_splat):
         number = (value.get_splat_value() if is_tensor(type_) else value).value

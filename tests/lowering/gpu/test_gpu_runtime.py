@@ -10,6 +10,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dsl
+from opweave.dialect.ops import recurrence
 from opweave.dsl import DeviceRef, ops
 from opweave.errors import DeviceError
 from opweave.runtime.gpu.discovery import open_gpu
@@ -116,9 +117,9 @@ def test_a_profile_times_each_kernel(device):
 def test_a_loop_that_a_software_driver_cuts_short_is_an_error(vulkan):
     if not open_gpu(vulkan).target.cuts_loops:
         pytest.skip("this driver runs loops to their end")
-    graph = dsl.graph(lambda x: ops.cumsum(x, 0), device=vulkan)
+    graph = dsl.graph(lambda x: recurrence(x, x), device=vulkan)
     with pytest.raises(DeviceError, match="ended a kernel's loop early"):
-        graph(np.ones((2**18 + 8, 256), np.int8))
+        graph(np.zeros(2**18, np.float32))
 
 
 def test_without_a_driver_nothing_falls_back_to_the_cpu(monkeypatch):

@@ -1,0 +1,22 @@
+"""Every candidate of every family gives the right values, not only the one that is chosen."""
+
+import numpy as np
+import pytest
+from effort import LONG
+from kernels import KERNELS, arguments, launched, with_each_candidate
+from programs import PROGRAMS
+
+from opweave.kernel.reference import run_kernel
+
+
+@pytest.mark.parametrize("name", list(PROGRAMS)[:: 1 if LONG else 8])
+def test_each_candidate_gives_the_cpus_results(name, device):
+    assert [*with_each_candidate(lambda: PROGRAMS[name].check(device))]
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_candidate_does_what_plain_loops_do(name, device):
+    kernel, args = KERNELS[name], arguments(KERNELS[name])
+    (wanted,) = run_kernel(kernel, args, {})
+    for found in with_each_candidate(lambda: launched(kernel, args, device)):
+        np.testing.assert_allclose(found, wanted, 1e-5 if wanted.dtype.kind == "f" else 0)
