@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from opweave.dialect import mlir
+from opweave.dialect.core import graph
 from opweave.dialect.text import levels
 from opweave.errors import IRError, OpweaveError
 from opweave.lowering.math.expansion import expand_math
@@ -17,6 +18,7 @@ from opweave.passes.fusion.launches import launch_kernels
 from opweave.passes.module import Module, check_module, checks_ir
 from opweave.passes.registry import PASSES, Pass, module_pass
 from opweave.passes.simplify import canonicalize, layouts
+from opweave.passes.simplify.buffers import without_buffers
 from opweave.passes.weights import prepare, scales, winograd
 
 # Importing these adds their passes.
@@ -124,4 +126,7 @@ def _(module: Module) -> Any:
     """Leave only upstream dialects, so that another MLIR compiler can take over."""
     from opweave.lowering.linalg.modules import write_upstream_module
 
-    return write_upstream_module(to_linalg(module))
+    module = to_linalg(module)
+    with graph.isolated():  # A buffer becomes a tensor, and a further result if it changes.
+        pure = [replace(f, body=without_buffers(f.body).block) for f in module.functions]
+    return write_upstream_module(launch_kernels(replace(module, functions=pure)))

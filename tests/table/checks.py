@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from internals import launches
+from internals import launches, traced
 
 from opweave import dsl
+from opweave.compiler.pipeline import run_passes
 from opweave.dialect import mlir
 from opweave.dialect.text.parsing import parse
 from opweave.dsl import ops
+from opweave.passes.module import Module
 from table.harness import SIZES, as_list, mismatch, widen
 
 LANES = 3
@@ -67,6 +69,17 @@ def check_ir(case):
     for stage in ("traced", "fused", "linalg"):
         text = graph.mlir(*args, stage=stage)
         assert mlir.to_text(parse(text, stage)) == text
+
+
+def check_upstream(case):
+    """With none of our ops left, the IR gives the outputs and then the buffers that change."""
+    graph, samples = _graph(case, case.build, case.inputs), case.samples()
+    function = traced(graph, *_arguments(case.inputs, samples[0]))
+    text = mlir.to_text(run_passes(["fuse", "to-upstream"], Module([function])))
+    assert '"ow.' not in text and "!ow." not in text
+    for arrays in samples:
+        got = as_list(dsl.from_mlir(text)(*arrays))
+        _assert_match(case, "value", got, case.expected(arrays)[: len(got)])
 
 
 def _float_outputs(case):

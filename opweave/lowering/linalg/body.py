@@ -7,11 +7,12 @@ from typing import Any
 from opweave import dims
 from opweave.dialect import mlir
 from opweave.dialect.core import scalar
-from opweave.dialect.core.scalar import Computed, Loop, Memory, Scalar
+from opweave.dialect.core.scalar import Computed, Loop, Memory, Rewriter, Scalar
 from opweave.dialect.mlir import create, ir
 from opweave.dialect.text import scalars
 from opweave.dims import Atom, Clamp, Quotient, Size
 from opweave.dtypes import DType
+from opweave.kernel.loops import stride
 
 
 def element_type(dtype: DType) -> Any:
@@ -30,16 +31,16 @@ def constant(node: Scalar) -> Any:
     return create("arith.constant", element_type(node.dtype), value=value)
 
 
-def for_loop(stop: Any, state: Sequence[Any], step: Callable[..., Sequence[Any]]) -> list[Any]:
-    """`state = step(i, *state)` for each `i` in `range(stop)`."""
-    index, types = mlir.type_("index"), [x.type for x in state]
+def for_loop(stop: Any, state: Any, step: Callable[[Any, Any], Any]) -> Any:
+    """`state = step(i, state)` for each `i` in `range(stop)`."""
+    index = mlir.type_("index")
     start, one = (
         create("arith.constant", index, value=ir.IntegerAttr.get(index, n)) for n in (0, 1)
     )
-    loop = ir.Operation.create("scf.for", types, [start, stop, one, *state], regions=1)
-    with ir.InsertionPoint(block := loop.regions[0].blocks.append(index, *types)):
-        ir.Operation.create("scf.yield", [], list(step(*block.arguments)))
-    return list(loop.results)
+    loop = ir.Operation.create("scf.for", [state.type], [start, stop, one, state], regions=1)
+    with ir.InsertionPoint(block := loop.regions[0].blocks.append(index, state.type)):
+        ir.Operation.create("scf.yield", [], [step(*block.arguments)])
+    return loop.result
 
 
 class Body:
@@ -127,6 +128,29 @@ class Body:
         with ir.InsertionPoint(branch.regions[1].blocks.append()):
             ir.Operation.create("scf.yield", [], [constant(scalar.constant(0, node.dtype))])
         return branch.result
+
+    def insert_slice(
+        self, part: Any, whole: Any, index: Sequence[Size], walkers: Sequence[Loop | None]
+    ) -> Any:
+        """`whole` with `part` stored at `index`. `part` has an axis for each loop of `walkers`."""
+        first, dynamic = Rewriter({x: 0 for x in walkers if x}), ir.ShapedType.get_dynamic_size()
+        box = {
+            "offsets": [*map(first.index, index)],
+            "sizes": [x.extent if x else 1 for x in walkers],
+            "strides": [(x and stride(at, x)) or 1 for at, x in zip(index, walkers, strict=True)],
+        }
+        given = [self.open_sizes(sizes) for sizes in box.values()]
+        attributes = {
+            f"static_{name}": ir.DenseI64ArrayAttr.get(
+                [n if isinstance(n, int) else dynamic for n in sizes]
+            )
+            for name, sizes in box.items()
+        }
+        counts = ir.DenseI32ArrayAttr.get([1, 1, *map(len, given)])
+        operands = [part, whole, *(x for sizes in given for x in sizes)]
+        return create(
+            "tensor.insert_slice", whole.type, operands, operandSegmentSizes=counts, **attributes
+        )
 
     def check(self, holds: Scalar, message: str) -> None:
         ir.Operation.create(

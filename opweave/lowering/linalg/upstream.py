@@ -7,7 +7,7 @@ from typing import Any
 
 from opweave import dims
 from opweave.dialect import mlir
-from opweave.dialect.core import graph, scalar
+from opweave.dialect.core import scalar
 from opweave.dialect.core.graph import Function
 from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.dialect.core.scalar import Loop, Memory
@@ -21,7 +21,6 @@ from opweave.dtypes import DType
 from opweave.errors import IRError
 from opweave.kernel.stages import Kernel, Stage, offset_of
 from opweave.lowering.linalg.body import Body, element_type, tensor_type
-from opweave.passes.simplify.buffers import without_buffers
 
 
 def _type(x: Value) -> Any:
@@ -173,9 +172,8 @@ class _BlockWriter:
 
 
 def write_upstream(module: Any, function: Function, kernels: dict[str, Kernel]) -> Any:
-    """Appends a function that also returns the buffers it changes. It may add to `kernels`."""
-    with graph.isolated():
-        body = without_buffers(function.body).block
+    """Appends a function that has no buffers. It may add to `kernels`."""
+    body = function.body
     names = [{"ml_program.identifier": encode(weight.names[0])} for weight in function.weights]
     described = [*map(ir.DictAttr.get, [{}] * len(function.inputs) + names)]
     marks = {"arg_attrs": ir.ArrayAttr.get(described)} if names else {}

@@ -1,8 +1,8 @@
 """Writes a kernel as a function of linalg ops.
 
 A stage is a `linalg.generic`, in which an access that is no plain indexing map is a
-`tensor.extract`. A sequence is a nest of `scf.for`. A scan, a scatter or a sort is one of our own
-ops after its generic or, where only upstream dialects will do, plain loops as well.
+`tensor.extract`. A sequence is an `scf.for` around a generic. A scan, a scatter or a sort is one of
+our own ops after its generic or, where only upstream dialects will do, such a loop as well.
 """
 
 from collections.abc import Sequence
@@ -13,29 +13,35 @@ from opweave import dims
 from opweave.dialect import mlir
 from opweave.dialect.core import scalar
 from opweave.dialect.core.combiners import Combiner
-from opweave.dialect.core.scalar import Rewriter, Scalar
+from opweave.dialect.core.scalar import Loop, Memory, Rewriter, Scalar
 from opweave.dialect.mlir import create, ir
 from opweave.dialect.text.attributes import encode
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.kernel.loops import new_loop
-from opweave.kernel.stages import Kernel, Stage
+from opweave.kernel.stages import Kernel, Stage, extent_of
 from opweave.lowering.linalg.body import Body, constant, for_loop, tensor_type
+from opweave.lowering.linalg.sequences import as_sequence, slice_loops
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, arguments: Sequence[Any], only_upstream: bool) -> None:
+    def __init__(
+        self, kernel: Kernel, tensors: dict[Memory, Any], sizes: dict[Any, Any], only_upstream: bool
+    ) -> None:
         self.kernel, self.only_upstream = kernel, only_upstream
-        self.tensors = dict(zip(kernel.inputs, arguments, strict=False))
-        names = map(dims.Symbol.intern, kernel.sizes)
-        self.sizes = dict(zip(names, arguments[len(kernel.inputs) :], strict=True))
-        self.top = Body(self.tensors, self.sizes)
+        self.tensors, self.sizes, self.top = tensors, sizes, Body(tensors, sizes)
 
     def _blank(self, dtype: DType, shape: Sequence[Size], initial: Scalar | None = None) -> Any:
         type_, sizes = tensor_type(dtype, shape), self.top.open_sizes(shape)
+        empty = create("tensor.empty", type_, sizes)
         if initial is None:
-            return create("tensor.empty", type_, sizes)
-        return create("tensor.splat", type_, [constant(initial), *sizes])
+            return empty
+        value = constant(initial)
+        parts = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 1])}
+        fill = ir.Operation.create("linalg.fill", [type_], [value, empty], parts, regions=1)
+        with ir.InsertionPoint(block := fill.regions[0].blocks.append(value.type, value.type)):
+            ir.Operation.create("linalg.yield", [], [block.arguments[0]])
+        return fill.result
 
     def _checks(self, body: Body, stage: Stage) -> None:
         for holds, number in stage.checks:
@@ -89,30 +95,26 @@ class _Writer:
         return list(generic.results)
 
     def _in_turn(self, stage: Stage, target: Any) -> Any:
-        """Loops that visit one point at a time, and carry the tensor that it is stored in."""
-        if stage.reverse:
-            stage = stage.rewritten(Rewriter({x: x.extent - 1 - x.dim for x in stage.inner}))
-        order = [*stage.outer, *stage.inner]
+        """One loop, of which each trip stores as large a slice of `target` as it can."""
+        stage = as_sequence(stage)
+        walkers = slice_loops(stage)
+        together = tuple(loop for loop in walkers if loop)
+        others = [loop for loop in (*stage.outer, *stage.inner) if loop not in together]
+        trip = Loop.named("trip", extent_of(others))
+        positions = dims.unflatten(trip.dim, [loop.extent for loop in others])
+        now = Rewriter(dict(zip(others, positions, strict=True)))
+        index = [*map(now.index, dims.unflatten(stage.offset, stage.target.shape))]
+        part = replace(stage.rewritten(now), kind="map", loops=together, inner=())
 
-        def nest(opened: dict[Any, Any], held: Any, *total: Any) -> list[Any]:
-            depth = len(opened) - len(self.sizes)
-            if stage.kind == "scan" and depth == len(stage.outer) and not total:
-                return nest(opened, held, constant(stage.neutral))[:1]
-            if depth == len(order):
-                return point(Body(self.tensors | {stage.target: held}, opened), held, *total)
-            loop, stop = order[depth], Body({}, self.sizes).index(order[depth].extent)
-            return for_loop(stop, [held, *total], lambda i, *rest: nest(opened | {loop: i}, *rest))
+        def step(opened: dict[Any, Any], held: Any) -> Any:
+            inner = _Writer(self.kernel, self.tensors | {stage.target: held}, opened, True)
+            (values,) = inner._generic(part, [part.value])
+            return inner.top.insert_slice(values, held, index, walkers)
 
-        def point(body: Body, held: Any, *total: Any) -> list[Any]:
-            self._checks(body, stage)
-            at, value = dims.unflatten(stage.offset, stage.target.shape), body.scalar(stage.value)
-            if stage.combiner:
-                before = total[0] if total else body.scalar(scalar.load(stage.target, at))
-                after = create(stage.combine, value.type, [before, value])
-                value, total = before if stage.exclusive else after, (after,) * len(total)
-            return [create("tensor.insert", held.type, [value, held, *map(body.index, at)]), *total]
-
-        return nest(self.sizes, target)[0]
+        if not others:
+            return step(self.sizes, target)
+        stop = Body({}, self.sizes).index(trip.extent)
+        return for_loop(stop, target, lambda i, held: step(self.sizes | {trip: i}, held))
 
     def _sort_by_counting(self, stage: Stage) -> Any:
         """Each position goes to its rank: the number of keys that come before its own."""
@@ -172,7 +174,9 @@ def write_kernel(module: Any, name: str, kernel: Kernel, only_upstream: bool = F
     # A launch is no use of a symbol, so upstream passes would remove a private kernel.
     marks = {"sym_visibility": encode("private")} if only_upstream else {"ow.kernel": encode(None)}
     block = mlir.create_function(module, name, inputs, outputs, **marks)
-    writer = _Writer(kernel, list(block.arguments), only_upstream)
+    arguments, names = iter(block.arguments), map(dims.Symbol.intern, kernel.sizes)
+    tensors = {memory: next(arguments) for memory in kernel.inputs}
+    writer = _Writer(kernel, tensors, dict(zip(names, arguments, strict=True)), only_upstream)
     with ir.InsertionPoint(block):
         for stage in kernel.stages:
             writer.tensors[stage.target] = writer.stage(stage)

@@ -20,6 +20,7 @@ TESTED_ELSEWHERE = {
     "fold_in", "random_bits", "random_int", "random_normal",
 }  # fmt: skip
 UPSTREAM = "func.func(canonicalize,cse,linalg-fuse-elementwise-ops)"
+NOT_UPSTREAM = {"print", "constant", "constant_external"}  # A callback, and further arguments.
 DIFFERENTIABLE = [case for case in CASES if case.wrt]
 
 
@@ -61,6 +62,11 @@ def test_ir_parses_back(case):
 @each(CASES if LONG else one_for_each_op(CASES))
 def test_its_linalg_is_read_back(case):
     checks.check_values(case, passes=["fuse", "to-linalg", UPSTREAM])
+
+
+@each([case for case in one_for_each_op(CASES) if case.op_name not in NOT_UPSTREAM])
+def test_it_can_be_written_in_upstream_dialects(case):
+    checks.check_upstream(case)
 
 
 @each(one_for_each_op(DIFFERENTIABLE))
