@@ -21,9 +21,9 @@ from opweave.errors import OpweaveError
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 RUN = [
-    "README", "custom-kernels", "deploying", "distributed", "extending", "from-jax", "from-pytorch",
-    "ggml", "graphs", "max-style", "opt-tool", "performance", "pytorch", "training", "transforms",
-    "tutorial",
+    "README", "architecture", "custom-kernels", "deploying", "distributed", "extending", "from-jax",
+    "from-pytorch", "ggml", "graphs", "max-style", "mlir", "opt-tool", "performance", "pytorch",
+    "training", "transforms", "tutorial",
 ]  # fmt: skip
 PYTHON = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.M | re.S)
 FENCED = re.compile(r"^```.*?^```$", re.M | re.S)

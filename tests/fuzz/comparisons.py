@@ -37,10 +37,14 @@ def _one_thread():
         pool[Pool.THREADS] = threads
 
 
+def _arguments(names, arrays, device="cpu"):
+    pairs = zip(names, arrays, strict=True)
+    return [dsl.Buffer(x, device) if name[0] == "b" else x.copy() for name, x in pairs]
+
+
 def _call(graph, names, arrays, device="cpu"):
     """The results, and then every argument as the call leaves it."""
-    pairs = zip(names, arrays, strict=True)
-    args = [dsl.Buffer(x, device) if name[0] == "b" else x.copy() for name, x in pairs]
+    args = _arguments(names, arrays, device)
     return [np.asarray(x) for x in (*graph(*args), *args)]
 
 
@@ -90,7 +94,7 @@ def reparsed(program):
     """Each stage prints the same once it is parsed, and one is read back from MLIR and run."""
     graph = program.graph()
     for stage in pipeline.STAGES:
-        text = graph.mlir(*program.arguments(0), stage=stage)
+        text = graph.mlir(*_arguments(program.parameters, program.arguments(0)), stage=stage)
         if mlir.to_text(parse(text)) != text:
             raise MismatchError(f"this IR prints otherwise after it is parsed:\n{text}")
     passes = _random(program).choice([["canonicalize"], ["canonicalize", "fuse"]])

@@ -9,8 +9,12 @@ from opweave.dialect.mlir import ir
 from opweave.dialect.text.writing import write_function
 from opweave.lowering.linalg.upstream import write_upstream
 from opweave.lowering.linalg.writer import write_kernel
+from opweave.lowering.math.expansion import expand_math
 from opweave.passes.importing.unfusing import with_plain_weights
 from opweave.passes.module import Module
+
+# The functions that every compiler has, at least in f32.
+_COMMON = [f"math.{x}" for x in ("cos", "erf", "exp", "exp nonpositive", "log", "sin", "tanh")]
 
 
 def _carry_over(old: Any, new: Any) -> None:
@@ -81,5 +85,5 @@ def write_upstream_module(module: Module) -> Any:
     if module.functions and "main" not in module.names():
         _add_main(result, module.functions[0].name)
     for name, kernel in kernels.items():
-        write_kernel(result, name, kernel, only_upstream=True)
+        write_kernel(result, name, expand_math(kernel, _COMMON), only_upstream=True)
     return result

@@ -77,6 +77,10 @@ class _BlockWriter:
     def _reshaped(self, handle: Any, shape: Sequence[Size], x: Value) -> Any:
         if tuple(shape) == tuple(x.shape):
             return handle
+        if not x.rank:
+            first = [handle, *[self.index(0)] * len(shape)]
+            element = create("tensor.extract", element_type(x.dtype), first)
+            return create("tensor.from_elements", _type(x), [element])
         index = mlir.type_("index")
         sizes = create(
             "tensor.from_elements",

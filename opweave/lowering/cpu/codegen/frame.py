@@ -130,15 +130,19 @@ class Frame:
             with code.loop(full, stop, width) as self.values[loop]:
                 yield Lanes(loop, width, code.first_lanes(stop - self.values[loop], width))
 
+    def check(self, at: Evaluator, stage: Stage) -> None:
+        """Notes a check that fails at one point. `tasks` makes those that depend on no loop."""
+        for holds, number in stage.checks:
+            if holds.loops:
+                self.failure.set(self.code.select(at.fails(holds), number + 1, self.failure.get()))
+
     def evaluate(
         self, at: Evaluator, stages: Sequence[Stage], totals: Mapping[Memory, Any]
     ) -> None:
         """Runs stages at one point. Reads come before writes, so outputs may be inputs."""
         code = self.code
         for stage in stages:
-            for holds, number in stage.checks:
-                if holds.loops:
-                    self.failure.set(code.select(at.fails(holds), number + 1, self.failure.get()))
+            self.check(at, stage)
             if stage.kind != "reduce":
                 at.held[stage.target] = at.scalar(stage.value)
                 continue
