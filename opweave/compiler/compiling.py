@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -29,13 +30,18 @@ from opweave.runtime.plan import Program
 
 @contextmanager
 def _alone() -> Iterator[None]:
-    """No other thread compiles, and no collection runs: a compile frees few of its many objects."""
+    """No other thread compiles, and no collection runs: a compile frees few of its many objects.
+
+    LLVM's threads need the GIL between their calls, and would idle for Python's usual 5 ms.
+    """
     with locks.compiling():
-        was_enabled = gc.isenabled()
+        was_enabled, interval = gc.isenabled(), sys.getswitchinterval()
         gc.disable()
+        sys.setswitchinterval(min(interval, 2e-4))
         try:
             yield
         finally:
+            sys.setswitchinterval(interval)
             if was_enabled:
                 gc.enable()
 

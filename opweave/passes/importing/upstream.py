@@ -14,14 +14,22 @@ _FROM_TOSA = (
 )
 
 
+def _wraps_a_scalar(op: Any) -> bool:
+    """StableHLO's conversion leaves the scalars of a body in tensors of rank 0."""
+    return bool(op.name == "tensor.from_elements" and op.parent.name.startswith("linalg."))
+
+
 def in_few_ops(module: Any) -> Any:
     """A module's op, or if it has TOSA or named ops, a copy without them."""
-    unknown = {op.name for op in ops_in(module)} - {*RULES, "linalg.yield"}
+    every = list(ops_in(module))
+    unknown = {op.name for op in every} - {*RULES, "linalg.yield"}
     dialects = {name.partition(".")[0] for name in unknown}
-    if not dialects & {"tosa", "linalg"}:
+    passes = [_FROM_TOSA] * ("tosa" in dialects)
+    passes += ["canonicalize"] * any(map(_wraps_a_scalar, every))
+    passes += ["linalg-generalize-named-ops"] * bool(dialects & {"tosa", "linalg"})
+    if not passes:
         return module
     copy = module.clone(ip=False).operation
-    passes = [_FROM_TOSA] * ("tosa" in dialects) + ["linalg-generalize-named-ops"]
     try:
         mlir.run_pipeline(copy, f"builtin.module(func.func({','.join(passes)}))")
     except ir.MLIRError as error:
