@@ -282,11 +282,15 @@ case(
 
 # Bodies.
 generic(
-    "wrapped_scalars", "[3x4xf32]", "[3xf32]", "i, j | i, j | i",
+    "wrapped_scalars",
+    "[3x4xf32]",
+    "[3xf32]",
+    "i, j | i, j | i",
     """%w = tensor.from_elements %b : [f32]
     %u = tensor.extract %w[] : [f32]
     %r = arith.addf %u, %a : f32""",
-    lambda x, s: s + x.sum(1), "j",
+    lambda x, s: s + x.sum(1),
+    "j",
 )
 for _op, _reference in {
     "divui": lambda a, b: (a.byte() // b.byte()).char(),

@@ -122,7 +122,8 @@ def read_main(module: Any, file: str, name: str = "main") -> Module:
     functions = _functions(simpler := in_few_ops(module.operation))
     defined = sorted(filter(_has_body, functions.values()), key=_is_helper)
     if not defined:
-        raise IRError(f"{file} is not a module with a function")
+        hint = "It needs a func.func on tensors, which IR at the target stage no longer has."
+        raise IRError(f"{file} is not a module with a function", hint)
     main = _read(next((op for op in defined if _name(op) == name), defined[0]), functions, True)
     result = Module([main], origin=simpler)
     for by in dict.fromkeys(weight.prepared_by for weight in main.weights if weight.prepared_by):
