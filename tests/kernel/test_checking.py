@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from kernels import F32, I32, KERNELS, loops
+from sample_kernels import F32, I32, KERNELS, loops
 
 from opweave import dims
 from opweave.dialect.core.combiners import Combiner

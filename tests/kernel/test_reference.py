@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from internals import launches
-from kernels import KERNELS, arguments
 from numpy.testing import assert_allclose, assert_array_equal
+from sample_kernels import KERNELS, arguments
 from torch.nn import functional
 
 from opweave import dsl

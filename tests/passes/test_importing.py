@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from effort import LONG
 from foreign import CASES, agree, listed
 
 from opweave import dsl
@@ -17,7 +18,7 @@ def test_it_means_what_it_says(name):
     CASES[name].check()
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("name", SMOOTH[:: 1 if LONG else 2])
 def test_it_has_derivatives(name):
     case = CASES[name]
     graph, args = dsl.from_mlir(case.text), next(case.calls())

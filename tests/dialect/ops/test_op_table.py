@@ -59,12 +59,12 @@ def test_ir_parses_back(case):
     checks.check_ir(case)
 
 
-@each(CASES if LONG else one_for_each_op(CASES))
+@each(CASES if LONG else one_for_each_op(CASES)[::2])
 def test_its_linalg_is_read_back(case):
     checks.check_values(case, passes=["fuse", "to-linalg", UPSTREAM])
 
 
-@each([case for case in one_for_each_op(CASES) if case.op_name not in NOT_UPSTREAM])
+@each([x for x in one_for_each_op(CASES)[:: 1 if LONG else 3] if x.op_name not in NOT_UPSTREAM])
 def test_it_can_be_written_in_upstream_dialects(case):
     checks.check_upstream(case)
 

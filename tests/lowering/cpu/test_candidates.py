@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fuzz.comparisons import with_reference
-from kernels import KERNELS, arguments, launched, with_each_candidate
+from sample_kernels import KERNELS, arguments, launched, with_each_candidate
 from test_schedules import SCHEDULES, program_of
 
 from opweave import dsl

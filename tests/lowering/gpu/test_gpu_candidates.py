@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 from effort import LONG
-from kernels import KERNELS, arguments, launched, with_each_candidate
 from programs import PROGRAMS
+from sample_kernels import KERNELS, arguments, launched, with_each_candidate
 
 from opweave.kernel.reference import run_kernel
 
+QUICK = [name for name in PROGRAMS if "f16" not in name]  # A software driver compiles those slowly.
 
-@pytest.mark.parametrize("name", list(PROGRAMS)[:: 1 if LONG else 8])
+
+@pytest.mark.parametrize("name", PROGRAMS if LONG else QUICK[::8])
 def test_each_candidate_gives_the_cpus_results(name, device):
     assert [*with_each_candidate(lambda: PROGRAMS[name].check(device))]
 
