@@ -102,8 +102,7 @@ def compile_function(function: Function, machine: Machine | Target, timed: bool 
 
 
 def gpus_of(function: Function) -> set[DeviceRef]:
-    values = [*function.body.args, *(x for op in function.body.walk() for x in op.results)]
-    return {x.device for x in values if x.device.is_gpu()}
+    return {device for device in function.devices() if device.is_gpu()}
 
 
 @functools.cache

@@ -26,9 +26,8 @@ def replay(
     A function that is all on the CPU says nothing about devices, and follows its arguments.
     """
     body = function.body
-    values = [*body.args, *(x for op in body.walk() for x in op.results)]
     device = args[0].device if args else scope.device
-    moved = device if device != CPU and all(x.device == CPU for x in values) else None
+    moved = device if device != CPU and function.devices() <= {CPU} else None
     weights = [
         known[name]
         if name in known

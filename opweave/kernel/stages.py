@@ -78,6 +78,11 @@ class Stage:
     def outer(self) -> tuple[Loop, ...]:
         return tuple(loop for loop in self.loops if loop not in self.inner)
 
+    @property
+    def index(self) -> tuple[Size, ...]:
+        """`offset`, as a position along each axis of the target."""
+        return dims.unflatten(self.offset, self.target.shape)
+
     @functools.cached_property
     def nodes(self) -> list[Scalar]:
         roots = [self.value, scalar.index(self.offset), *(holds for holds, _ in self.checks)]
@@ -91,6 +96,13 @@ class Stage:
         return replace(
             self, offset=rewriter.index(self.offset), value=rewriter(self.value), checks=checks
         )
+
+    def forward(self) -> Stage:
+        """The same work, with inner loops that count up even if the scan runs in reverse."""
+        if not self.reverse:
+            return self
+        mirrored = Rewriter({loop: loop.extent - 1 - loop.dim for loop in self.inner})
+        return replace(self.rewritten(mirrored), reverse=False)
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,11 @@ def assumed(size: Size, dim: int) -> int:
     return max(int(dims.bind(size, dict.fromkeys(dims.symbols(size), dim))), 1)
 
 
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
 def points(kernel: Kernel, dim: int) -> int:
     """How many points the kernel's deepest stage visits."""
     return assumed(extent_of(max((stage.loops for stage in kernel.stages), key=len)), dim)

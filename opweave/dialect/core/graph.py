@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,11 @@ class Function:
     def inputs(self) -> list[Value]:
         return self.body.args[: len(self.body.args) - len(self.weights)]
 
+    def devices(self) -> set[DeviceRef]:
+        """Those that any of its values is on."""
+        results = (x for op in self.body.walk() for x in op.results)
+        return {x.device for x in (*self.body.args, *results)}
+
 
 class _Scope(threading.local):
     def __init__(self) -> None:
@@ -50,14 +55,19 @@ scope = _Scope()
 
 
 @contextmanager
-def changed(**fields: Any) -> Iterator[None]:
-    """Sets fields of the scope for a while."""
-    before = {name: getattr(scope, name) for name in fields}
-    vars(scope).update(fields)
+def with_fields(holder: Any, fields: dict[str, Any]) -> Iterator[None]:
+    """Sets fields of an object for a while."""
+    before = {name: getattr(holder, name) for name in fields}
+    vars(holder).update(fields)
     try:
         yield
     finally:
-        vars(scope).update(before)
+        vars(holder).update(before)
+
+
+def changed(**fields: Any) -> AbstractContextManager[None]:
+    """Sets fields of the scope for a while."""
+    return with_fields(scope, fields)
 
 
 def at(op: Op) -> Any:

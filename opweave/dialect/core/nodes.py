@@ -31,7 +31,7 @@ class _Library:
 library = _Library()
 
 
-def _method(name: str, swap: bool = False) -> Callable[..., Value]:
+def op_method(name: str, swap: bool = False) -> Callable[..., Value]:
     def method(*args: Any, **kwargs: Any) -> Value:
         op: Callable[..., Value] = getattr(library, name)
         return op(*(args[::-1] if swap else args), **kwargs)
@@ -41,7 +41,7 @@ def _method(name: str, swap: bool = False) -> Callable[..., Value]:
 
 def _bits(logical: str, bitwise: str) -> Callable[..., Value]:
     def method(self: Value, *other: Any) -> Value:
-        return _method(logical if self.dtype is DType.bool else bitwise)(self, *other)
+        return op_method(logical if self.dtype is DType.bool else bitwise)(self, *other)
 
     return method
 
@@ -150,34 +150,37 @@ class Value:
         return self
 
     __hash__ = object.__hash__
-    __add__, __radd__ = _method("add"), _method("add", True)
-    __sub__, __rsub__ = _method("sub"), _method("sub", True)
-    __mul__, __rmul__ = _method("mul"), _method("mul", True)
-    __truediv__, __rtruediv__ = _method("div"), _method("div", True)
-    __floordiv__, __rfloordiv__ = _method("floor_divide"), _method("floor_divide", True)
-    __mod__, __rmod__ = _method("mod"), _method("mod", True)
-    __pow__, __rpow__ = _method("pow"), _method("pow", True)
-    __matmul__, __rmatmul__ = _method("matmul"), _method("matmul", True)
-    __lshift__, __rlshift__ = _method("bitwise_left_shift"), _method("bitwise_left_shift", True)
-    __rshift__, __rrshift__ = _method("bitwise_right_shift"), _method("bitwise_right_shift", True)
+    __add__, __radd__ = op_method("add"), op_method("add", True)
+    __sub__, __rsub__ = op_method("sub"), op_method("sub", True)
+    __mul__, __rmul__ = op_method("mul"), op_method("mul", True)
+    __truediv__, __rtruediv__ = op_method("div"), op_method("div", True)
+    __floordiv__, __rfloordiv__ = op_method("floor_divide"), op_method("floor_divide", True)
+    __mod__, __rmod__ = op_method("mod"), op_method("mod", True)
+    __pow__, __rpow__ = op_method("pow"), op_method("pow", True)
+    __matmul__, __rmatmul__ = op_method("matmul"), op_method("matmul", True)
+    __lshift__, __rlshift__ = op_method("bitwise_left_shift"), op_method("bitwise_left_shift", True)
+    __rshift__, __rrshift__ = (
+        op_method("bitwise_right_shift"),
+        op_method("bitwise_right_shift", True),
+    )
     __and__ = __rand__ = _bits("logical_and", "bitwise_and")
     __or__ = __ror__ = _bits("logical_or", "bitwise_or")
     __xor__ = __rxor__ = _bits("logical_xor", "bitwise_xor")
     __invert__ = _bits("logical_not", "bitwise_not")
-    __neg__, __abs__ = _method("negate"), _method("abs")
-    __eq__, __ne__ = _method("equal"), _method("not_equal")  # type: ignore[assignment]
-    __gt__, __lt__ = _method("greater"), _method("greater", True)
-    __ge__, __le__ = _method("greater_equal"), _method("greater_equal", True)
+    __neg__, __abs__ = op_method("negate"), op_method("abs")
+    __eq__, __ne__ = op_method("equal"), op_method("not_equal")  # type: ignore[assignment]
+    __gt__, __lt__ = op_method("greater"), op_method("greater", True)
+    __ge__, __le__ = op_method("greater_equal"), op_method("greater_equal", True)
 
-    argmax, argmin = _method("argmax"), _method("argmin")
-    broadcast_to, rebind = _method("broadcast_to"), _method("rebind")
-    cast = astype = _method("cast")
-    flatten, reshape = _method("flatten"), _method("reshape")
-    max, min = _method("reduce_max"), _method("reduce_min")
-    mean, sum = _method("mean"), _method("sum")
-    permute, transpose = _method("permute"), _method("transpose")
-    print, to = _method("print"), _method("transfer_to")
-    stdev, var = _method("stdev_method"), _method("var_method")
+    argmax, argmin = op_method("argmax"), op_method("argmin")
+    broadcast_to, rebind = op_method("broadcast_to"), op_method("rebind")
+    cast = astype = op_method("cast")
+    flatten, reshape = op_method("flatten"), op_method("reshape")
+    max, min = op_method("reduce_max"), op_method("reduce_min")
+    mean, sum = op_method("mean"), op_method("sum")
+    permute, transpose = op_method("permute"), op_method("transpose")
+    print, to = op_method("print"), op_method("transfer_to")
+    stdev, var = op_method("stdev_method"), op_method("var_method")
 
 
 class OpKind(abc.ABC):

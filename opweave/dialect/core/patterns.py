@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from opweave.dialect.core.nodes import OpKind, Value, library
-
-
-def _operator(name: str, swap: bool = False) -> Callable[..., Any]:
-    return lambda *args: getattr(library, name)(*(args[::-1] if swap else args))
+from opweave.dialect.core.nodes import OpKind, Value, op_method
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,14 +15,14 @@ class Pattern:
     definition: OpKind | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
-    __gt__, __lt__ = _operator("greater"), _operator("greater", True)
-    __ge__, __le__ = _operator("greater_equal"), _operator("greater_equal", True)
-    __matmul__, __neg__, __abs__ = _operator("matmul"), _operator("negate"), _operator("abs")
+    __add__, __radd__ = op_method("add"), op_method("add", True)
+    __sub__, __rsub__ = op_method("sub"), op_method("sub", True)
+    __mul__, __rmul__ = op_method("mul"), op_method("mul", True)
+    __truediv__, __rtruediv__ = op_method("div"), op_method("div", True)
+    __pow__, __rpow__ = op_method("pow"), op_method("pow", True)
+    __gt__, __lt__ = op_method("greater"), op_method("greater", True)
+    __ge__, __le__ = op_method("greater_equal"), op_method("greater_equal", True)
+    __matmul__, __neg__, __abs__ = op_method("matmul"), op_method("negate"), op_method("abs")
 
 
 def splat_value(x: Value) -> Any:

@@ -13,17 +13,14 @@ def as_sequence(stage: Stage) -> Stage:
     """The same stage with its combiner as part of its value, which then loads from its target."""
     if not stage.combiner:
         return stage
-    value, before = stage.value, scalar.load(stage.target, _index(stage))
+    stage = stage.forward()
+    value, before = stage.value, scalar.load(stage.target, stage.index)
     if stage.kind == "scatter":
         value = scalar.apply(stage.combine, before, value)
     elif stage.inner:
         (loop,) = stage.inner
-        own = loop.extent - 1 - loop.dim if stage.reverse else loop.dim
-        earlier = dims.maximum(loop.dim - 1, 0)
-        previous = Rewriter({loop: loop.extent - 1 - earlier if stage.reverse else earlier})
-        stage = stage.rewritten(Rewriter({loop: own}))
-        term = previous(value) if stage.exclusive else stage.value
-        first = stage.neutral if stage.exclusive else stage.value
+        previous = Rewriter({loop: dims.maximum(loop.dim - 1, 0)})
+        term, first = (previous(value), stage.neutral) if stage.exclusive else (value, value)
         later = scalar.apply(stage.combine, previous(before), term)
         value = scalar.select(scalar.nonnegative(loop.dim - 1), later, first)
     elif stage.exclusive:
@@ -31,13 +28,9 @@ def as_sequence(stage: Stage) -> Stage:
     return replace(stage, kind="sequence", value=value, combiner=None)
 
 
-def _index(stage: Stage) -> list[dims.Size]:
-    return list(dims.unflatten(stage.offset, stage.target.shape))
-
-
 def slice_loops(stage: Stage) -> list[Loop | None]:
     """For each axis of the target, an outer loop that walks it alone and in even steps."""
-    index = _index(stage)
+    index = stage.index
 
     def walks(loop: Loop, at: dims.Size) -> bool:
         is_alone = sum(loop in loops_in(other) for other in index) == 1

@@ -103,7 +103,7 @@ class _Writer:
         trip = Loop.named("trip", extent_of(others))
         positions = dims.unflatten(trip.dim, [loop.extent for loop in others])
         now = Rewriter(dict(zip(others, positions, strict=True)))
-        index = [*map(now.index, dims.unflatten(stage.offset, stage.target.shape))]
+        index = [*map(now.index, stage.index)]
         part = replace(stage.rewritten(now), kind="map", loops=together, inner=())
 
         def step(opened: dict[Any, Any], held: Any) -> Any:

@@ -31,7 +31,7 @@ def read(lanes: Lanes, x: Value, index: Sequence[Item]) -> Value:
     return ops.reshape(ordered, [loop.extent if loop in loops else 1 for loop in lanes.loops])
 
 
-def _positions(lanes: Lanes, x: Value, index: Sequence[Item]) -> list[Value]:
+def checked_index(lanes: Lanes, x: Value, index: Sequence[Item]) -> list[Value]:
     """In `ow`, a negative index counts from the end. Here it must fail."""
     return [
         lanes.tensor(i)
@@ -42,7 +42,7 @@ def _positions(lanes: Lanes, x: Value, index: Sequence[Item]) -> list[Value]:
 
 
 def _gather(lanes: Lanes, x: Value, index: Sequence[Item]) -> Value:
-    positions = promotion.broadcast(*_positions(lanes, x, index))
+    positions = promotion.broadcast(*checked_index(lanes, x, index))
     # A gather ignores the loops that its index does, and would run even if one of those is empty.
     walked = positions[0].shape if positions[0].rank else [1] * len(lanes.loops)
     ignored = dims.product(n for n, own in zip(lanes.shape, walked, strict=True) if own == 1)
@@ -172,6 +172,6 @@ def write(
     if not combiner and axes is not None and len(axes) == sum(n != 1 for n in lanes.shape):
         return arranged(lanes, x, axes, value)
     held = x if x.rank else ops.reshape(x, [1])
-    positions = [*map(lanes.spread, _positions(lanes, held, index or [0]))]
+    positions = [*map(lanes.spread, checked_index(lanes, held, index or [0]))]
     options = {"accumulate": True, "combiner": combiner} if combiner else {}
     return ops.reshape(ops.put(held, lanes.spread(value), positions, **options), x.shape)

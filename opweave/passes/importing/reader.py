@@ -1,7 +1,7 @@
 """Reads MLIR ops one after another: ours as they are, and the others by a rule for each."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from opweave import dims
@@ -85,14 +85,8 @@ class Reader:
         self.elements: dict[Value, Sequence[Item]] = {}  # Of tensors that may serve as shapes.
         self._sizes: dict[Value, tuple[Size, Any]] = {}
 
-    @contextmanager
-    def changed(self, **fields: Any) -> Iterator[None]:
-        before = {name: getattr(self, name) for name in fields}
-        vars(self).update(fields)
-        try:
-            yield
-        finally:
-            vars(self).update(before)
+    def changed(self, **fields: Any) -> AbstractContextManager[None]:
+        return graph.with_fields(self, fields)
 
     def tensor(self, item: Item) -> Value:
         return self.lanes.tensor(item)

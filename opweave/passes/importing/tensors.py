@@ -87,21 +87,13 @@ def _(reader: Reader, op: Any, x: Value, *index: Item) -> Item:
     return accesses.read(reader.lanes, x, index)
 
 
-def _starts(reader: Reader, x: Value, offsets: Sequence[Item]) -> list[Value]:
-    """In `ow`, a negative start counts from the end. Here it must fail."""
-    return [
-        reader.tensor(offset)
-        if not isinstance(offset, Value) and dims.is_nonnegative(offset)
-        else ops.where(reader.tensor(offset) < 0, ops.size(size), reader.tensor(offset))
-        for offset, size in zip(offsets, x.shape, strict=True)
-    ]
-
-
 @rule("tensor.insert")
 def _(reader: Reader, op: Any, value: Item, x: Value, *index: Item) -> Value:
     element = ops.reshape(reader.tensor(value), [1] * x.rank)
     return (
-        ops.update_slice(x, element, _starts(reader, x, index), [1] * x.rank) if index else element
+        ops.update_slice(x, element, accesses.checked_index(reader.lanes, x, index), [1] * x.rank)
+        if index
+        else element
     )
 
 
@@ -143,7 +135,9 @@ def _(reader: Reader, op: Any, x: Value, *operands: Item) -> Value:
         lanes, index = box.points()
         part = lanes.spread(accesses.read(lanes, x, index))
     elif any(isinstance(offset, Value) for offset in box.offsets):
-        part = ops.dynamic_slice(x, _starts(reader, x, box.offsets), box.steps, box.shape)
+        part = ops.dynamic_slice(
+            x, accesses.checked_index(reader.lanes, x, box.offsets), box.steps, box.shape
+        )
     else:
         part = ops.slice_op(x, box.offsets, box.steps, box.shape)
     kept = _kept_axes(op.attributes["static_sizes"], op.result.type.shape)
@@ -160,7 +154,11 @@ def insert_slice(reader: Reader, op: Any, source: Value, x: Value, *operands: It
     if not box.is_regular:
         lanes, index = box.points()
         return accesses.write(lanes, x, index, part)
-    return ops.update_slice(x, part, _starts(reader, x, box.offsets), box.steps) if x.rank else part
+    return (
+        ops.update_slice(x, part, accesses.checked_index(reader.lanes, x, box.offsets), box.steps)
+        if x.rank
+        else part
+    )
 
 
 @rule("tensor.collapse_shape")

@@ -1,6 +1,5 @@
 """Emits `Scan`."""
 
-from opweave.dialect.core.scalar import Rewriter
 from opweave.kernel.steps import is_multiple
 from opweave.lowering.codegen.arithmetic import combine, register_type
 from opweave.lowering.codegen.builder import Reg
@@ -14,10 +13,7 @@ from opweave.lowering.cpu.schedules.scans import Scan
 def emit_scan(frame: Frame, schedule: Scan) -> None:
     """Floats are combined in f64."""
     (stage,), code, lane = frame.kernel.stages, frame.code, schedule.lanes
-    if stage.reverse:
-        stage = stage.rewritten(
-            Rewriter({loop: loop.extent - 1 - loop.dim for loop in stage.inner})
-        )
+    stage = stage.forward()
     element = register_type(stage.target.dtype)
     wide, how, outer = "f64" if element[0] == "f" else element, stage.combine, stage.outer
     neutral = frame.at().scalar(stage.neutral).to(wide, "arith.extf")

@@ -11,7 +11,7 @@ from opweave.dims import Size
 from opweave.kernel.loops import stride
 from opweave.kernel.stages import Kernel, Stage
 from opweave.kernel.steps import is_long
-from opweave.lowering.schedules import points
+from opweave.lowering.schedules import points, power_of_two
 from opweave.runtime.cpu.machine import Machine
 
 ASSUMED_DIM = 64
@@ -42,7 +42,7 @@ def vector_width(stages: Sequence[Stage], machine: Machine, extent: Size) -> int
     if any(node.dtype.bits < 32 and node.op == "load" for node in nodes) and not machine.has_masks:
         unroll = 1  # Without mask registers, a tail of narrow elements is a branch for each lane.
     width = machine.lanes * unroll // (2 if widest == 64 else 1)
-    return min(width, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else width
+    return min(width, power_of_two(extent)) if isinstance(extent, int) else width
 
 
 def outer_loops(kernel: Kernel) -> list[Loop]:

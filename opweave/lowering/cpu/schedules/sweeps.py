@@ -12,7 +12,7 @@ from opweave.lowering.cpu.schedules.lanes import (
     outer_loops,
     vector_width,
 )
-from opweave.lowering.schedules import Schedule, misfit
+from opweave.lowering.schedules import Schedule, misfit, power_of_two
 from opweave.runtime.cpu.machine import Machine
 
 STAGED_ROWS = 64
@@ -68,7 +68,7 @@ def _best_block(kernel: Kernel, machine: Machine, lane: Loop, across: Loop | Non
     else:  # Wide enough to read memory in long runs, while leaving some tasks.
         count = lane.extent * extent_of(others)
         wanted = count // 4 if isinstance(count, int) else 256
-        block = min(1024, 1 << max(wanted - 1, 0).bit_length())
+        block = min(1024, power_of_two(wanted))
     if isinstance(lane.extent, int):
         block = min(block, -(-lane.extent // width) * width)
     return max(block, width)

@@ -2,7 +2,6 @@
 
 from opweave import dims
 from opweave.dialect.core import scalar
-from opweave.dialect.core.scalar import Rewriter
 from opweave.kernel.stages import Kernel, extent_of
 from opweave.kernel.steps import is_long
 from opweave.lowering.codegen.arithmetic import combine
@@ -13,8 +12,7 @@ from opweave.lowering.gpu.schedules.ordered import Scan
 
 def emit_scan(phases: Phases, kernel: Kernel, schedule: Scan) -> None:
     (stage,) = kernel.stages
-    if stage.reverse:
-        stage = stage.rewritten(Rewriter({x: x.extent - 1 - x.dim for x in stage.inner}))
+    stage = stage.forward()
     lanes, slots, run, count = schedule.lanes, schedule.slots, schedule.run, extent_of(stage.outer)
     trips = dims.ceil_divide(extent_of(stage.inner), lanes * run)
     dtype, how, neutral = stage.target.dtype, stage.combine, stage.neutral

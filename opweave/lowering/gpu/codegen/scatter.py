@@ -17,6 +17,7 @@ from opweave.lowering.gpu.codegen.sites import Site
 from opweave.lowering.gpu.schedules import accesses
 from opweave.lowering.gpu.schedules.ordered import Updates
 from opweave.lowering.gpu.targets.code import Place, bits_of, resize
+from opweave.lowering.schedules import power_of_two
 
 THREADS = 128
 
@@ -26,7 +27,7 @@ def _each_update(phases: Phases, stage: Stage, serial: bool) -> Iterator[tuple[F
     """A phase that runs the block for every update, with its offset in the target."""
     inner = stage.inner if serial else ()
     loops = [loop for loop in stage.loops if loop not in inner]
-    threads = min(THREADS, accesses.power_of_two(accesses.typical(extent_of(loops))))
+    threads = min(THREADS, power_of_two(accesses.typical(extent_of(loops))))
     with (
         phases.phase(threads) as frame,
         frame.tasks([dims.ceil_divide(extent_of(loops), threads)]) as (task,),

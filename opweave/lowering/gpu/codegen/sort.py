@@ -16,6 +16,7 @@ from opweave.lowering.gpu.codegen.sites import Site, below
 from opweave.lowering.gpu.schedules import accesses
 from opweave.lowering.gpu.schedules.ordered import MergeSort
 from opweave.lowering.gpu.targets.code import resize
+from opweave.lowering.schedules import power_of_two
 
 
 class _Sorter:
@@ -47,7 +48,7 @@ class _Sorter:
                 )
 
     def rank_blocks(self) -> None:
-        block = self.threads if self.pairs else accesses.power_of_two(accesses.typical(self.length))
+        block = self.threads if self.pairs else power_of_two(accesses.typical(self.length))
         slots, blocks = self.threads // block, dims.ceil_divide(self.length, block)
         with (
             self.phases.phase(self.threads) as frame,

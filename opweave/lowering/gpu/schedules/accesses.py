@@ -11,7 +11,7 @@ from opweave.dims import Size
 from opweave.kernel.loops import stride
 from opweave.kernel.stages import Stage, extent_of
 from opweave.kernel.steps import is_multiple
-from opweave.lowering.schedules import assumed
+from opweave.lowering.schedules import assumed, power_of_two
 from opweave.runtime.gpu.target import WIDEST, Target
 
 TYPICAL_DIM = 512
@@ -23,11 +23,6 @@ Access = tuple[Memory, Size]
 def typical(size: Size) -> int:
     """A size to tune for."""
     return assumed(size, TYPICAL_DIM)
-
-
-def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
-    return 1 << max(count - 1, 0).bit_length()
 
 
 def loads_of(value: Scalar) -> list[Access]:

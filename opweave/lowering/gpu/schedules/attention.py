@@ -15,9 +15,9 @@ from opweave.dims import Size
 from opweave.errors import IRError
 from opweave.kernel.stages import Kernel, Stage, extent_of
 from opweave.kernel.steps import is_long
-from opweave.lowering.gpu.schedules.accesses import TYPICAL_DIM, Operand, power_of_two, typical
+from opweave.lowering.gpu.schedules.accesses import TYPICAL_DIM, Operand, typical
 from opweave.lowering.gpu.schedules.products import EngineName
-from opweave.lowering.schedules import Schedule, misfit, points
+from opweave.lowering.schedules import Schedule, misfit, points, power_of_two
 from opweave.runtime.gpu.target import Target
 
 EXACT_COLUMNS = 1024  # Beyond this, f32 results are summed a block at a time, with compensation.

@@ -11,10 +11,9 @@ from opweave.lowering.gpu.schedules.accesses import (
     accesses_of,
     closest_loop,
     most_sites,
-    power_of_two,
     typical,
 )
-from opweave.lowering.schedules import Schedule, points
+from opweave.lowering.schedules import Schedule, points, power_of_two
 from opweave.runtime.gpu.target import Target
 
 THREADS = 256

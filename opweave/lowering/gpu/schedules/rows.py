@@ -15,11 +15,10 @@ from opweave.lowering.gpu.schedules.accesses import (
     closest_loop,
     ending_with,
     most_sites,
-    power_of_two,
     typical,
     whole_run,
 )
-from opweave.lowering.schedules import Schedule, misfit, points
+from opweave.lowering.schedules import Schedule, misfit, points, power_of_two
 from opweave.runtime.gpu.target import Target
 
 THREADS = 256
