@@ -8,13 +8,14 @@ cancels by itself.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import numbers
 import operator
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, SupportsIndex, TypeAlias, cast
+from typing import Any, ClassVar, NamedTuple, Self, SupportsIndex, TypeAlias, cast
 
 import numpy as np
 
@@ -431,6 +432,8 @@ def is_nonnegative(size: Size) -> bool:
 
     if plainly(size):
         return True
+    if line := _BrokenLine.of(size):
+        return line.is_nonnegative()
     lowest = bound(size, upper=False)
     return lowest is not None and plainly(lowest)
 
@@ -440,7 +443,62 @@ def maximum(a: Size, b: Size) -> Size:
         return a
     if is_nonnegative(b - a):
         return b
+    if line := _BrokenLine.of(a - b):  # Or a chain of slices would nest its clamps without end.
+        return b + line.clamped()
     return _add(b, Clamp.intern(f"max({a - b}, 0)", [a - b], value=a - b).dim)
+
+
+class _BrokenLine(NamedTuple):
+    """A size with clamps that is a function of one size `base`, and is linear between `corners`."""
+
+    base: Size
+    at: Callable[[int], int]
+    corners: list[int]
+
+    @staticmethod
+    def of(size: Size) -> _BrokenLine | None:
+        clamps = {
+            m[0]: c for m, c in terms(size).items() if len(m) == 1 and isinstance(m[0], Clamp)
+        }
+        if not clamps or any(leaf.varies for leaf in leaves(size)):
+            return None
+        rest = size - total(clamp.dim * scale for clamp, scale in clamps.items())
+        first = next(iter(clamps)).value
+        base = first - terms(first).get((), 0)
+        base = base if ordered_terms(base)[0][1] > 0 else -base
+        slope, start = divide(rest, base)
+        parts = [(*divide(clamp.value, base), scale) for clamp, scale in clamps.items()]
+        numbers = [slope, start, *(shift for _, shift, _ in parts)]
+        if not all(isinstance(x, int) for x in numbers) or any(x[0] not in (1, -1) for x in parts):
+            return None
+
+        def at(x: int) -> int:
+            return int(slope * x + start + sum(c * max(a * x + b, 0) for a, b, c in parts))
+
+        return _BrokenLine(base, at, sorted({int(-a * b) for a, b, _ in parts}))
+
+    def is_nonnegative(self) -> bool:
+        first, last, at = self.corners[0], self.corners[-1], self.at
+        if at(last + 1) < at(last):
+            return False
+        if is_nonnegative(self.base):
+            return all(at(max(x, 0)) >= 0 for x in (0, *self.corners))
+        return at(first - 1) >= at(first) and all(at(x) >= 0 for x in self.corners)
+
+    def clamped(self) -> Size:
+        """The larger of it and 0, with a clamp for each change of its slope."""
+        corners = set(self.corners)
+        for x, step in itertools.product(self.corners, (-1, 1)):
+            if slope := (self.at(x + step) - self.at(x)) * step:
+                corners |= {(zero := x - self.at(x) // slope) - 1, zero}
+
+        def at(x: int) -> int:
+            return max(self.at(x), 0)
+
+        low = min(corners) - 1
+        line = at(low) + (at(low) - at(low - 1)) * (self.base - low)
+        bends = {x: at(x + 1) - 2 * at(x) + at(x - 1) for x in corners}
+        return line + total(c * maximum(self.base - x, 0) for x, c in bends.items() if c)
 
 
 def minimum(a: Size, b: Size) -> Size:

@@ -85,3 +85,23 @@ def test_a_symbolic_size_has_no_value():
         int(N)
     with pytest.raises(ZeroDivisionError):
         N // 0
+
+
+@pytest.mark.parametrize("base", ["n", "n - m", "2 * n", "n * m + m"])
+def test_nested_clamps_of_one_size_are_flattened(base):
+    base, rng = dims.as_size(base), random.Random(0)
+    points = [{"n": n, "m": m} for n in range(0, 30, 2) for m in (0, 1, 5)]
+    steps = [
+        lambda size, k, larger, smaller, start: larger(size, k),
+        lambda size, k, larger, smaller, start: smaller(size, k),
+        lambda size, k, larger, smaller, start: size * (k % 3 * 2 - 1) + k,
+        lambda size, k, larger, smaller, start: larger(size, start - k),
+    ]
+    for _ in range(15):
+        starts = [dims.bind(base, point) for point in points]
+        size, values = base, starts
+        for step, k in [(rng.choice(steps), rng.randint(-9, 12)) for _ in range(6)]:
+            size = step(size, k, dims.maximum, dims.minimum, base)
+            values = [step(x, k, max, min, start) for x, start in zip(values, starts, strict=True)]
+            assert [dims.bind(size, point) for point in points] == values
+            assert min(values) >= 0 or not dims.is_nonnegative(size)

@@ -15,7 +15,7 @@ from opweave.dialect import mlir
 from opweave.dialect.core.graph import Function
 from opweave.dialect.ops.custom.kernels import custom_bodies
 from opweave.errors import ArgumentError, DeviceError, Source
-from opweave.lowering.schedules import forced
+from opweave.lowering.schedules import forced, keeps_forced
 from opweave.passes.module import Module
 from opweave.runtime import cache, locks, serialization
 from opweave.runtime.call.linking import Linked
@@ -92,11 +92,12 @@ def compile_function(function: Function, machine: Machine | Target, timed: bool 
                 helper.submit(support_library)  # If that fails, linking asks again and raises.
             return backend.compile(lowered(function, "linalg"))
 
-    if forced.get():
+    if forced.get() and not keeps_forced.get():
         return build()
     key, lines = identity(function)
     key += f"{machine}{Machine.host()}{timed}"
-    data = cache.cached(key, lambda: serialization.dumps(build(), lines))
+    if forced.get() or (data := cache.find(key)) is None:
+        cache.keep(key, data := serialization.dumps(build(), lines))
     program: Program = serialization.loads(data, lines)
     return program
 

@@ -13,7 +13,7 @@ from opweave.dialect.text import levels
 from opweave.errors import IRError, OpweaveError
 from opweave.lowering.math.expansion import expand_math
 from opweave.passes.autodiff import functions
-from opweave.passes.fusion import decompose, grouping, stores
+from opweave.passes.fusion import decompose, grouping, products, stores
 from opweave.passes.fusion.launches import launch_kernels
 from opweave.passes.module import Module, check_module, checks_ir
 from opweave.passes.registry import PASSES, Pass, module_pass
@@ -29,6 +29,7 @@ _REGISTERED = (
     grouping,
     layouts,
     prepare,
+    products,
     scales,
     stores,
     winograd,
@@ -39,6 +40,7 @@ FUSE = [
     "cancel-layouts",
     "fold-scales",
     "winograd",
+    "arrange-products",
     "prepare-weights",
     "check-stores",
     "group",

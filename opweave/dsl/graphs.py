@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import optree
 
-from opweave.compiler import compiling, executables
+from opweave.compiler import compiling, executables, tuning
 from opweave.devices import DeviceRef, parse_device
 from opweave.dialect import ops
 from opweave.dialect.core import graph as ir_graph
@@ -25,6 +25,7 @@ from opweave.dsl import tracing
 from opweave.dsl.replay import replay
 from opweave.dsl.signatures import Form, Parameters
 from opweave.errors import ArgumentError, DerivativeError
+from opweave.lowering.schedules import forcing
 from opweave.runtime.call.convention import Convention
 from opweave.runtime.call.keywords import Keywords
 from opweave.runtime.executable import Executable
@@ -159,17 +160,38 @@ class GraphFunction:
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel, as the median of a few calls. Buffers are left as they are."""
+        timed, run = self._timed(*self._parameters.split(args, kwargs))
+        runs = [run() for _ in range(1 + PROFILED_CALLS)]  # The first one warms the caches.
+        return Profile(runs[1:], timed._linked.program.schedules)
+
+    def tune(self, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel's candidate schedules on these arguments, and keeps the winners.
+
+        Later calls use them, as do later processes through the disk cache. It gives the profile of
+        the tuned graph. Buffers are left as they are.
+        """
         leaves, form = self._parameters.split(args, kwargs)
+        trials = tuning.time_candidates(lambda: self._timed(leaves, form)[1])
+        key = form, *self._parameters.types(leaves, form)
+        with forcing(tuning.winners(trials), keep=True):
+            with self._lock.held:
+                self._executables[key] = self._assemble(self._trace(*key), form, key[2])
+                self._direct, self._last = _never, None
+            return self.profile(*args, **kwargs)
+
+    def _timed(self, leaves: Sequence[Any], form: Form) -> tuple[Executable, tuning.Run]:
+        """A copy that times its launches, and what calls it on copies of the buffers."""
         events: list[Event] = []
         inputs, scalars = self._parameters.types(leaves, form)
         with self._lock.held:
             timed = self._assemble(self._trace(form, inputs, scalars), form, scalars, events)
-        runs = []
-        for _ in range(1 + PROFILED_CALLS):  # The first one warms the caches.
-            timed._run([Buffer(x, x._device_name) if isinstance(x, Buffer) else x for x in leaves])
-            runs.append(events[:])
+
+        def run() -> list[Event]:
             events.clear()
-        return Profile(runs[1:], timed._linked.program.schedules)
+            timed._run([Buffer(x, x._device_name) if isinstance(x, Buffer) else x for x in leaves])
+            return events[:]
+
+        return timed, run
 
     def cache_info(self) -> CacheInfo:
         """How many calls found a compiled signature, and how many signatures were compiled."""

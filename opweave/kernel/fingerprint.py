@@ -59,6 +59,6 @@ def fingerprint(kernel: Kernel) -> str:
     spell, band = _Speller(kernel), kernel.band
     memories = [*map(spell.memory, kernel.inputs)], [*map(spell.memory, kernel.outputs)]
     stages = [*map(spell.stage, kernel.stages)]
-    tiling = [*map(spell.atom, kernel.shared)], kernel.panel
+    tiling = [*map(spell.atom, kernel.shared)], kernel.panel, kernel.fourier
     limits = band and (spell.atom(band.loop), spell.size(band.low), spell.size(band.high))
     return repr((memories, len(kernel.sizes), stages, tiling, limits, spell.parts))

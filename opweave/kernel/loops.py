@@ -82,18 +82,47 @@ def _split_one(kernel: Kernel) -> Kernel | None:
     return None
 
 
+def are_alike(kernel: Kernel, high: Loop, low: Loop) -> bool:
+    """Whether each stage has both loops or neither, and combines along both or neither."""
+    return all((high in x) == (low in x) for s in kernel.stages for x in (s.loops, s.inner))
+
+
+def _in_step(index: Size, high: Loop, low: Loop) -> bool:
+    """Whether `index` is linear in the loop that the two would make."""
+    step = stride(index, low)
+    is_steady = step is not None and not scalar.loops_in(step)
+    return is_steady and stride(index, high) == step * low.extent  # type: ignore[operator]
+
+
+def _asking_of_both(high: Loop, low: Loop) -> Rewriter:
+    """Asks about the loop that the two would make, in place of `high`, as for a padded image."""
+
+    def change(node: Scalar) -> Scalar:
+        if node.op != "nonnegative" or low in node.loops:
+            return node
+        if (step := stride(node.indices[0], high)) not in (1, -1):
+            return node
+        within = low.dim if step == 1 else low.extent - 1 - low.dim
+        return Scalar.make(node.op, node.dtype, indices=[node.indices[0] * low.extent + within])
+
+    return Rewriter(change=change)
+
+
 def _collapse_one(kernel: Kernel) -> Kernel | None:
     indices, longest = set(_indices(kernel)), max((s.loops for s in kernel.stages), key=len)
+    questions = {x.indices[0] for s in kernel.stages for x in s.nodes if x.op == "nonnegative"}
     for high, low in itertools.pairwise(longest):
-        alike = all(
-            (high in loops) == (low in loops) for s in kernel.stages for loops in (s.loops, s.inner)
-        )
-        strides = ((stride(index, high), stride(index, low)) for index in indices)
-        if alike and all(
-            b is not None and not scalar.loops_in(b) and a == b * low.extent for a, b in strides
-        ):
-            merged = new_loop(kernel, high.extent * low.extent)
-            return replace_loops(kernel, {high: 0, low: merged.dim}, [merged])
+        apart = {index for index in indices if not _in_step(index, high, low)}
+        if not are_alike(kernel, high, low) or apart - questions:
+            continue
+        changed = kernel
+        if apart:
+            asking = _asking_of_both(high, low)
+            changed = replace(kernel, stages=[stage.rewritten(asking) for stage in kernel.stages])
+            if low is not longest[-1] or not all(_in_step(x, high, low) for x in _indices(changed)):
+                continue
+        merged = new_loop(kernel, high.extent * low.extent)
+        return replace_loops(changed, {high: 0, low: merged.dim}, [merged])
     return None
 
 

@@ -96,13 +96,14 @@ def _run_row(stage: Stage, row: _Point, kernel: Kernel) -> None:
         if stage.kind in ("reduce", "scan"):
             before, total = total, _function(stage.combine)(total, value)
             target[at] = before if stage.exclusive else total
-        else:
+        elif stage.kind != "sort":
             target[at] = _function(stage.combine)(target[at], value) if stage.combiner else value
     if stage.kind == "reduce":
         target[row.index(stage.offset)] = total
     elif stage.kind == "sort":
-        places = [point.index(stage.offset) for point in points]
-        target[places] = np.argsort(target[places], kind="stable")
+        places = [point.index(stage.offset) for point in points][: row.index(stage.sorted_count)]
+        keys = [point(stage.value) for point in points]
+        target[places] = np.argsort(keys, kind="stable")[: len(places)]
 
 
 @np.errstate(all="ignore")

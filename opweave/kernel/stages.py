@@ -41,7 +41,7 @@ class Stage:
     | scan | each position gets the combination of the values so far |
     | scatter | values are stored one after another, or combined with what is there |
     | sequence | as for a scatter, and `value` may load what earlier points stored in `target` |
-    | sort | each position gets the place of the key with that rank |
+    | sort | each position gets the place of the key with that rank, if the target has room |
 
     Points that differ in an outer loop never touch the same element of `target`.
     """
@@ -79,6 +79,11 @@ class Stage:
         return tuple(loop for loop in self.loops if loop not in self.inner)
 
     @property
+    def sorted_count(self) -> Size:
+        """How many of the first ranks a sort gives."""
+        return self.target.shape[-1] if self.inner else 1
+
+    @property
     def index(self) -> tuple[Size, ...]:
         """`offset`, as a position along each axis of the target."""
         return dims.unflatten(self.offset, self.target.shape)
@@ -114,6 +119,20 @@ class Band:
     high: Size | None
 
 
+@dataclass(frozen=True)
+class Fourier:
+    """The attributes of an `ow.fourier_rows`, whose sums a back end may do by a faster way."""
+
+    length: int
+    kind: str
+    scale: float
+
+    @property
+    def points(self) -> int:
+        """Of the complex transform that it comes to."""
+        return self.length if self.kind == "complex" else self.length // 2
+
+
 @dataclass(eq=False)
 class Kernel:
     """Targets that are not outputs are temporaries, read only at the index they are written at.
@@ -129,7 +148,9 @@ class Kernel:
     shared: tuple[Loop, ...] = ()  # If tiled: the loops of all stages. The last is the row.
     band: Band | None = None
     panel: int = 0  # If the first stage sums over panels: how many of its results one has.
+    fourier: Fourier | None = None
     messages: Sequence[str] = ()  # What each check says if it fails.
+    name: str = ""  # While it is compiled, what the program launches it by.
 
     @property
     def is_in_place(self) -> bool:
@@ -142,6 +163,10 @@ class Kernel:
     @functools.cached_property
     def flops(self) -> Size:
         """Float operations as written: a function such as exp is one, and a band is ignored."""
+
+        if self.fourier:
+            points = self.fourier.points
+            return self.inputs[0].shape[0] * 5 * points * (points - 1).bit_length()
 
         def count(stage: Stage) -> int:
             computed = [n for n in stage.nodes if n.args and n.op != "load" and n.dtype.is_float()]

@@ -17,7 +17,7 @@ from opweave.kernel.loops import normalize
 from opweave.kernel.stages import Kernel
 from opweave.lowering.math.expansion import expand_math
 from opweave.lowering.plan.planner import plan_module
-from opweave.lowering.schedules import Schedule, forced
+from opweave.lowering.schedules import Schedule, forced, keeps_forced
 from opweave.passes.module import Module, checks_ir
 from opweave.runtime import cache, serialization
 from opweave.runtime.cpu.threads import thread_count
@@ -63,9 +63,11 @@ class Backend(abc.ABC, Generic[Hardware, Code]):
             check_kernel(prepared)
         return prepared
 
+    def ranked(self, kernel: Kernel, candidates: Sequence[Any]) -> list[Schedule]:
+        return sorted(candidates, key=lambda schedule: schedule.cycles(kernel, self.machine))
+
     def choose(self, kernel: Kernel) -> Schedule:
-        found = dict.fromkeys(self.candidates(kernel))
-        ranked = sorted(found, key=lambda schedule: schedule.cycles(kernel, self.machine))
+        ranked = self.ranked(kernel, [*dict.fromkeys(self.candidates(kernel))])
         return chooser(kernel, ranked) if (chooser := forced.get()) else ranked[0]
 
     def emit_kernel(self, module: Any, symbol: str, kernel: Kernel) -> tuple[Code, Schedule]:
@@ -79,12 +81,14 @@ class Backend(abc.ABC, Generic[Hardware, Code]):
 
     def compile_kernels(self, kernels: Mapping[str, Kernel]) -> dict[str, Compiled]:
         """Each kernel's code, from the cache if it is there. LLVM works while Python emits."""
-        keys = {name: f"{self.key}{fingerprint(kernel)}" for name, kernel in kernels.items()}
+        spellings = {kernel: fingerprint(kernel) for kernel in set(kernels.values())}
+        keys = {name: f"{self.key}{spellings[kernel]}" for name, kernel in kernels.items()}
         is_cached = self.key is not None and forced.get() is None
+        is_kept = is_cached or (self.key is not None and keeps_forced.get())
 
         def finish(key: str, rest: Callable[[], Code], schedule: Schedule) -> Compiled:
             compiled = Compiled(rest(), str(schedule))
-            if is_cached:
+            if is_kept:
                 cache.keep(key, serialization.dumps(compiled))
             return compiled
 
@@ -99,16 +103,16 @@ class Backend(abc.ABC, Generic[Hardware, Code]):
                     ir.Module.create(),
                     f"kernel_{xxhash.xxh3_128_hexdigest(key.encode())}",
                 )
-                code, schedule = self.emit_kernel(unit, symbol, kernels[name])
+                code, schedule = self.emit_kernel(unit, symbol, replace(kernels[name], name=name))
                 pending[key] = compilers.submit(finish, key, self.translate(unit, code), schedule)
         found |= {key: future.result() for key, future in pending.items()}
-        return {name: _for_dims(found[key], kernels[name].sizes) for name, key in keys.items()}
+        return {name: with_sizes(found[key], kernels[name].sizes) for name, key in keys.items()}
 
 
-def _for_dims(compiled: Compiled, names: Sequence[str]) -> Compiled:
-    """Equal kernels may call their dims by other names."""
+def with_sizes(compiled: Compiled, names: Sequence[str | int]) -> Compiled:
+    """Equal kernels may call their dims by other names, or be given numbers for them."""
     if compiled.code.sizes == tuple(names):
         return compiled
-    renaming = dict(zip(compiled.code.sizes, map(dims.symbol, names), strict=True))
+    renaming = dict(zip(compiled.code.sizes, map(dims.as_size, names), strict=True))
     code = mapped(compiled.code, lambda x: dims.bind(x, renaming) if isinstance(x, dims.Dim) else x)
     return Compiled(replace(code, sizes=tuple(names)), compiled.schedule)

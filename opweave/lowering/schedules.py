@@ -7,7 +7,7 @@ is packed. Every candidate of a kernel gives the right values, and they differ o
 import abc
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -27,19 +27,60 @@ class Schedule(abc.ABC):
         choices = (f"{x.name}={getattr(self, x.name)}" for x in dataclasses.fields(self))
         return f"{type(self).__name__}({', '.join(choices)})"
 
+    def chosen(self, sizes: Mapping[str, int]) -> "Schedule":
+        """What runs if the dims have these values."""
+        return self
+
+    def with_chosen(self, sizes: Mapping[str, int], other: "Schedule") -> "Schedule":
+        """The same, but with `other` in place of that."""
+        return other
+
+
+@dataclasses.dataclass(frozen=True)
+class BySize(Schedule):
+    """One of two schedules, chosen at each launch by whether `size` is over `limit`."""
+
+    size: Size
+    limit: int
+    short: Schedule
+    long: Schedule
+
+    def cycles(self, kernel: Kernel, machine: Any) -> float:
+        return self.long.cycles(kernel, machine)
+
+    def _is_over(self, sizes: Mapping[str, int]) -> bool:
+        return int(dims.bind(self.size, sizes)) > self.limit
+
+    def chosen(self, sizes: Mapping[str, int]) -> Schedule:
+        return (self.long if self._is_over(sizes) else self.short).chosen(sizes)
+
+    def with_chosen(self, sizes: Mapping[str, int], other: Schedule) -> Schedule:
+        side = "long" if self._is_over(sizes) else "short"
+        return dataclasses.replace(self, **{side: getattr(self, side).with_chosen(sizes, other)})
+
+
+def by_size(size: Size, limit: int, short: Size, long: Size) -> Size:
+    """`long if size > limit else short`, as a size."""
+    return short + dims.minimum(1, dims.maximum(size - limit, 0)) * (long - short)
+
 
 Chooser: TypeAlias = Callable[[Kernel, Sequence[Schedule]], Schedule]
 forced: ContextVar[Chooser | None] = ContextVar("forced", default=None)
+keeps_forced: ContextVar[bool] = ContextVar("keeps_forced", default=False)
 
 
 @contextmanager
-def forcing(chooser: Chooser) -> Iterator[None]:
-    """A context in which `chooser(kernel, candidates)` picks. The cheapest candidate is first."""
-    token = forced.set(chooser)
+def forcing(chooser: Chooser, keep: bool = False) -> Iterator[None]:
+    """A context in which `chooser(kernel, candidates)` picks. The cheapest candidate is first.
+
+    The disk cache is not read. With `keep`, the code replaces what it has for the same kernels.
+    """
+    tokens = forced.set(chooser), keeps_forced.set(keep)
     try:
         yield
     finally:
-        forced.reset(token)
+        forced.reset(tokens[0])
+        keeps_forced.reset(tokens[1])
 
 
 def assumed(size: Size, dim: int) -> int:

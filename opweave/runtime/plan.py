@@ -211,7 +211,7 @@ class CpuKernel:
     """A function `void symbol(i64 *args, i64 begin, i64 end, void *scratch)`, and how to run it."""
 
     symbol: str
-    sizes: tuple[str, ...]
+    sizes: tuple[str | int, ...]  # What it is given for each of its dims.
     tasks: Size
     scratch_bytes: Size  # For each thread.
     work: Size  # Roughly the number of vector instructions.

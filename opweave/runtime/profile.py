@@ -24,11 +24,12 @@ class Event:
     flops: int
     bytes: int  # Of its operands and results, each counted once.
     sources: tuple[Source, ...]
+    sizes: tuple[tuple[str, int], ...] = ()  # The value of each dim.
 
     @classmethod
     def of(cls, launch: Launch, start: int, end: int, sizes: Mapping[str, int]) -> Self:
         flops, moved = (int(dims.bind(size, sizes)) for size in (launch.flops, launch.bytes))
-        return cls(launch.kernel, start, end, flops, moved, launch.sources)
+        return cls(launch.kernel, start, end, flops, moved, launch.sources, tuple(sizes.items()))
 
 
 @dataclass(frozen=True)

@@ -55,10 +55,10 @@ func.func @a_short_sum_is_not(%x: tensor<100xf32>) -> tensor<1xf32> {
 
 // -----
 
-// CHECK-LABEL: func.func @a_long_concat_stores_each_piece
-// CHECK-NOT:     "ow.concat"
-// CHECK-COUNT-5: "ow.update_slice"
-func.func @a_long_concat_stores_each_piece(%x: tensor<2xf32>) -> tensor<10xf32> {
+// CHECK-LABEL: func.func @a_concat_of_several_stays_one_op
+// CHECK-NEXT:  %[[Y:.+]] = "ow.concat"
+// CHECK-NEXT:  return %[[Y]]
+func.func @a_concat_of_several_stays_one_op(%x: tensor<2xf32>) -> tensor<10xf32> {
   %y = "ow.concat"(%x, %x, %x, %x, %x) {axis = 0} : (tensor<2xf32>, tensor<2xf32>, tensor<2xf32>, tensor<2xf32>, tensor<2xf32>) -> tensor<10xf32>
   return %y : tensor<10xf32>
 }
@@ -82,4 +82,47 @@ func.func @only_the_taken_elements_are_widened(%x: tensor<9xbf16>, %i: tensor<3x
   %wide = "ow.cast"(%x) {dtype = "f32"} : (tensor<9xbf16>) -> tensor<9xf32>
   %y = "ow.take"(%wide, %i) : (tensor<9xf32>, tensor<3xi64>) -> tensor<3xf32>
   return %y : tensor<3xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @a_short_last_axis_is_summed_after_a_far_one
+// CHECK-NEXT:  %[[FAR:.+]] = "ow.sum"{{.*}}axis = array<i64: 0>
+// CHECK-NEXT:  "ow.sum"(%[[FAR]]) {axis = array<i64: 2>}
+func.func @a_short_last_axis_is_summed_after_a_far_one(%x: tensor<100x7x4xf32>) -> tensor<1x7x1xf32> {
+  %y = "ow.sum"(%x) {axis = array<i64: 0, 2>} : (tensor<100x7x4xf32>) -> tensor<1x7x1xf32>
+  return %y : tensor<1x7x1xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @few_columns_are_summed_in_parts_along_their_own_axes
+// CHECK-NEXT:  "ow.sum"{{.*}} -> tensor<20x1x48xf32>
+// CHECK-NEXT:  "ow.sum"{{.*}} -> tensor<1x1x48xf32>
+func.func @few_columns_are_summed_in_parts_along_their_own_axes(%x: tensor<20x300x48xf32>) -> tensor<1x1x48xf32> {
+  %y = "ow.sum"(%x) {axis = array<i64: 0, 1>} : (tensor<20x300x48xf32>) -> tensor<1x1x48xf32>
+  return %y : tensor<1x1x48xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @a_product_that_nothing_differentiates_is_a_reduction
+// CHECK-NOT:   "ow.cumulative"
+// CHECK:       "ow.reduce_product"{{.*}} -> tensor<3x1xf64>
+func.func @a_product_that_nothing_differentiates_is_a_reduction(%x: tensor<3x9xf32>) -> tensor<3x1xf32> {
+  %y = "ow.prod"(%x) {axis = array<i64: 1>} : (tensor<3x9xf32>) -> tensor<3x1xf32>
+  return %y : tensor<3x1xf32>
+}
+
+// -----
+
+// With a stride of 2, at most 2 of a window's 3 offsets reach a position.
+// CHECK-LABEL: func.func @windows_are_added_only_where_they_land_and_are_kept
+// CHECK:       %[[ALL:.+]] = "ow.spread_windows"{{.*}} -> tensor<11x2xf32>
+// CHECK-NEXT:  %[[KEPT:.+]] = "ow.slice"(%[[ALL]]){{.*}} -> tensor<9x2xf32>
+// CHECK-NEXT:  "ow.sum"(%[[KEPT]])
+func.func @windows_are_added_only_where_they_land_and_are_kept(%x: tensor<5x3xf32>) -> tensor<9xf32> {
+  %y = "ow.overlap_add"(%x) {axes = array<i64: 0>, lengths = [11], strides = array<i64: 2>, dilations = array<i64: 1>} : (tensor<5x3xf32>) -> tensor<11xf32>
+  %z = "ow.slice"(%y) {starts = [1], steps = array<i64: 1>, shape = [9]} : (tensor<11xf32>) -> tensor<9xf32>
+  return %z : tensor<9xf32>
 }

@@ -252,6 +252,12 @@ class Composite(Definition[Result]):
     """An op that is defined in other ops."""
 
     edition = 0  # Raising it has the definition traced again.
+    shortcut_rule: Callable[..., Value] | None = None
+
+    def shortcut(self, rule: Rule) -> Rule:
+        """`rule(op, *operands)` gives the result sooner on a CPU. Nothing differentiates it."""
+        self.shortcut_rule = rule
+        return rule
 
     def expansion(self, operands: Sequence[Value], attrs: dict[str, Any]) -> Block:
         """The definition, traced for these operand types."""

@@ -27,6 +27,7 @@ from opweave.dialect.ops.indexing.subscripts import *
 from opweave.dialect.ops.linalg.contractions import *
 from opweave.dialect.ops.linalg.experts import *
 from opweave.dialect.ops.linalg.fourier import *
+from opweave.dialect.ops.linalg.fourier_rows import *
 from opweave.dialect.ops.math.arithmetic import *
 from opweave.dialect.ops.math.elementary import *
 from opweave.dialect.ops.math.formulas import *

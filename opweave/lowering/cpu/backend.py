@@ -1,6 +1,6 @@
 """The back end for CPUs: each family of schedules, with the function that emits it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from opweave.dtypes import DType
@@ -8,30 +8,48 @@ from opweave.errors import DeviceError
 from opweave.kernel.stages import Kernel
 from opweave.lowering.cpu.codegen.attention import emit_attention
 from opweave.lowering.cpu.codegen.contraction import emit_register_tiles
+from opweave.lowering.cpu.codegen.fourier import emit_fourier
 from opweave.lowering.cpu.codegen.frame import Frame
 from opweave.lowering.cpu.codegen.panels import emit_panels
+from opweave.lowering.cpu.codegen.pieces import emit_pieces
 from opweave.lowering.cpu.codegen.rows import emit_rows
 from opweave.lowering.cpu.codegen.scan import emit_scan
 from opweave.lowering.cpu.codegen.sort import emit_sort
+from opweave.lowering.cpu.codegen.stencils import emit_stencils
 from opweave.lowering.cpu.codegen.tile import emit_scalars, emit_tiles
+from opweave.lowering.cpu.codegen.updates import emit_updates
 from opweave.lowering.cpu.host.backend import HostBackend
-from opweave.lowering.cpu.schedules.families import candidates
+from opweave.lowering.cpu.schedules.families import candidates, ranked
+from opweave.lowering.cpu.schedules.fourier import Butterflies
 from opweave.lowering.cpu.schedules.products import AttentionTiles, QuantizedPanels, RegisterTiles
-from opweave.lowering.cpu.schedules.scans import MergeSort, Scan
-from opweave.lowering.cpu.schedules.sweeps import Rows, Scalars, Tiles
-from opweave.lowering.schedules import Schedule
+from opweave.lowering.cpu.schedules.scans import Scan, Sort
+from opweave.lowering.cpu.schedules.stencils import Stencils
+from opweave.lowering.cpu.schedules.sweeps import Pieces, Rows, Scalars, Tiles, Updates
+from opweave.lowering.schedules import BySize, Schedule
 from opweave.runtime.cpu.machine import Machine
 from opweave.runtime.plan import CpuKernel
 
+
+def _emit_by_size(frame: Frame, choice: BySize) -> None:
+    for branch, is_over in frame.either(choice.size, choice.limit):
+        schedule = choice.long if is_over else choice.short
+        _EMITTERS[type(schedule)](branch, schedule)
+
+
 _EMITTERS: dict[type[Schedule], Callable[[Frame, Any], None]] = {
     AttentionTiles: emit_attention,
-    MergeSort: emit_sort,
+    Butterflies: emit_fourier,
+    BySize: _emit_by_size,
+    Pieces: emit_pieces,
     QuantizedPanels: emit_panels,
     RegisterTiles: emit_register_tiles,
     Rows: emit_rows,
     Scalars: emit_scalars,
     Scan: emit_scan,
+    Sort: emit_sort,
+    Stencils: emit_stencils,
     Tiles: emit_tiles,
+    Updates: emit_updates,
 }
 
 
@@ -42,6 +60,9 @@ class CpuBackend(HostBackend):
 
     def candidates(self, kernel: Kernel) -> Iterable[Schedule]:
         return candidates(kernel, self.machine)
+
+    def ranked(self, kernel: Kernel, candidates: Sequence[Any]) -> list[Schedule]:
+        return ranked(kernel, self.machine, candidates)
 
     def emit(self, module: Any, symbol: str, kernel: Kernel, schedule: Schedule) -> CpuKernel:
         uses_f16 = any(node.dtype is DType.float16 for s in kernel.stages for node in s.nodes)

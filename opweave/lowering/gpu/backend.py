@@ -24,9 +24,9 @@ from opweave.lowering.gpu.schedules.elementwise import Elementwise, Transposed
 from opweave.lowering.gpu.schedules.families import candidates
 from opweave.lowering.gpu.schedules.ordered import MergeSort, Scan, Updates
 from opweave.lowering.gpu.schedules.products import MatrixTiles
-from opweave.lowering.gpu.schedules.rows import BySize, Rows
+from opweave.lowering.gpu.schedules.rows import Rows
 from opweave.lowering.gpu.targets import cuda, spirv
-from opweave.lowering.schedules import Schedule
+from opweave.lowering.schedules import BySize, Schedule
 from opweave.runtime.gpu.target import Target
 from opweave.runtime.plan import GpuKernel, Plan, Program
 

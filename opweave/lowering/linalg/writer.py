@@ -19,7 +19,7 @@ from opweave.dialect.text.attributes import encode
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.kernel.loops import new_loop
-from opweave.kernel.stages import Kernel, Stage, extent_of
+from opweave.kernel.stages import Kernel, Stage, extent_of, offset_of
 from opweave.lowering.linalg.body import Body, constant, for_loop, tensor_type
 from opweave.lowering.linalg.sequences import as_sequence, slice_loops
 
@@ -118,7 +118,8 @@ class _Writer:
 
     def _sort_by_counting(self, stage: Stage) -> Any:
         """Each position goes to its rank: the number of keys that come before its own."""
-        keys, ranks = replace(stage.target), replace(stage.target)
+        shape = tuple(loop.extent for loop in stage.loops)
+        keys, ranks, order = (Memory(DType.int64, shape) for _ in range(3))
         self.tensors[keys] = self._generic(stage, [stage.value])[0]
         if not stage.inner:
             return self._blank(DType.int64, keys.shape, scalar.index(0))
@@ -129,9 +130,16 @@ class _Writer:
         count = is_ahead.convert(DType.int64)
         counting = Stage("reduce", ranks, (*stage.loops, rival), 0, count, (rival,), Combiner.ADD)
         self.tensors[ranks] = self._generic(counting, [count])[0]
-        place = Rewriter({own: scalar.as_index(scalar.load(ranks, at))}).index(stage.offset)
-        storing = Stage("scatter", stage.target, stage.loops, place, scalar.index(own.dim))
-        return self._in_turn(storing, self._blank(DType.int64, keys.shape))
+        place = Rewriter({own: scalar.as_index(scalar.load(ranks, at))}).index(
+            offset_of(stage.loops)
+        )
+        storing = Stage("scatter", order, stage.loops, place, scalar.index(own.dim))
+        self.tensors[order] = self._in_turn(storing, self._blank(DType.int64, shape))
+        if shape == stage.target.shape:
+            return self.tensors[order]
+        first = (*stage.outer, new_loop(self.kernel, stage.sorted_count))
+        value = scalar.load(order, [loop.dim for loop in first])
+        return self._generic(Stage("map", stage.target, first, 0, value), [value])[0]
 
     def stage(self, stage: Stage) -> Any:
         target, kind = stage.target, stage.kind
@@ -159,6 +167,8 @@ class _Writer:
             first + self._generic(stage, values),
             tensor_type(target.dtype, target.shape),
         )
+        if kind == "sort" and stage.sorted_count != extent_of(stage.inner):
+            operands.append(self.top.index(stage.sorted_count))
         return create(
             f"ow.kernel_{kind}", type_, operands, **{k: encode(v) for k, v in options.items()}
         )

@@ -13,8 +13,10 @@ REDUCTIONS: dict[OpKind, Combiner] = {
     ops.sum: Combiner.ADD,
     ops.reduce_max: Combiner.MAX,
     ops.reduce_min: Combiner.MIN,
+    ops.reduce_product: Combiner.MUL,
 }
 FREE_COST = 24
+MOST_SELECTED = 2  # Of the operands of a concat that other ops may fuse with.
 
 
 def can_inline(op: Op) -> bool:
@@ -47,3 +49,19 @@ def lane_side(op: Op) -> tuple[int, str] | None:
     long = [letter for letter, size in zip(out, op.result.shape, strict=True) if size != 1]
     sides = [side for side, letters in enumerate(parts) if long and long[-1] in letters]
     return (sides[0], long[-1]) if len(sides) == 1 else None
+
+
+def lane_letters(op: Op) -> list[str]:
+    """For a contraction in groups that are too narrow for register tiles, its innermost axes."""
+    *parts, out = ops.letters_of(op.subscripts)
+    long = {letter: size for letter, size in zip(out, op.result.shape, strict=True) if size != 1}
+    letters, shared = list(long), set(parts[0]) & set(parts[1])
+    if letters and letters[-1] in shared:
+        return letters[-1:]
+    is_narrow = len(letters) > 1 and letters[-2] in shared and long[letters[-1]] in (2, 4, 8)
+    return letters[-2:] if is_narrow else []
+
+
+def joins_many(op: Op) -> bool:
+    """Whether it is a concat with code for each operand, which should repeat no consumer."""
+    return op.definition is ops.concat and len(op.operands) > MOST_SELECTED

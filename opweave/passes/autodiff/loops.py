@@ -11,12 +11,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from opweave import dims
 from opweave.dialect import ops
 from opweave.dialect.core import graph
 from opweave.dialect.core.cloning import fresh_dim
-from opweave.dialect.core.definition import Tangents
+from opweave.dialect.core.definition import Composite, Tangents
 from opweave.dialect.core.graph import producer
 from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.dialect.core.promotion import dense
@@ -41,36 +42,81 @@ def _count(replay: Replay, op: Op, initial: Sequence[Value]) -> tuple[list[Value
     return results, count
 
 
-def _overwrites(body: Block) -> dict[int, Op]:
-    """The state that a trip changes only by replacing one box of it, with the op that does."""
-    local = {name for op in body.ops for name in op.binds}
-    updates = ((i, producer(x, ops.update_slice)) for i, x in enumerate(body.outputs))
-    return {
-        i: op
-        for i, op in updates
-        if op and op.operands[0] is body.args[i] and not dims.symbols(*op.operands[1].shape) & local
-    }
+class _Overwrite(NamedTuple):
+    op: Op  # Of the loop's body.
+    store: Op  # The same op, or what makes the result in its definition.
+    definition: Block | None
+
+
+def _as_overwrite(op: Op) -> _Overwrite | None:
+    """An op that gives its first operand, with some of the elements replaced."""
+    if op.definition in (ops.update_slice, ops.put):
+        return _Overwrite(op, op, None)
+    if not isinstance(op.definition, Composite) or len(op.results) != 1:
+        return None
+    block = op.definition.expansion(op.operands, op.attrs)
+    store = producer(block.outputs[0], ops.update_slice, ops.put)
+    is_plain = not any(inner.binds for inner in block.ops)
+    is_of_first = store and block.args and store.operands[0] is block.args[0]
+    return _Overwrite(op, store, block) if store and is_of_first and is_plain else None
+
+
+def _overwrites(body: Block) -> dict[int, list[_Overwrite]]:
+    """The state that a trip changes only by replacing parts of it, with the last change first."""
+    local, found = {name for op in body.ops for name in op.binds}, {}
+    for i, x in enumerate(body.outputs):
+        changes = []
+        while x.op and x.block is body and (change := _as_overwrite(x.op)):
+            if dims.symbols(*change.store.operands[1].shape) & local:
+                break
+            changes.append(change)
+            x = x.op.operands[0]
+        if changes and x is body.args[i]:
+            found[i] = changes
+    return found
 
 
 class _Saver(Replay):
     """Reads what each overwrite replaces, just before it does."""
 
-    def __init__(self, replay: Replay, overwrites: Iterable[Op]) -> None:
+    def __init__(self, replay: Replay, overwrites: Iterable[_Overwrite]) -> None:
         super().__init__(replay.values, replay.is_repeat)
-        self.saved: dict[Op, list[Value]] = {op: [] for op in overwrites}
+        self.overwrites = {change.op: change for change in overwrites}
+        self.saved: dict[Op, list[Value]] = {}
 
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op in self.saved:
-            state, part, *starts = operands
-            self.saved[op] = [ops.dynamic_slice(state, starts, op.steps, part.shape), *starts]
+        if not (change := self.overwrites.get(op)):
+            return super().visit(op, operands)
+        if change.definition is not None:
+            inner = _Saver(
+                Replay({}, self.is_repeat), [_Overwrite(change.store, change.store, None)]
+            )
+            inner.keep_sources = False
+            results = inner.inline(change.definition, operands)
+            self.saved[op] = inner.saved[change.store]
+            return results
+        state, part, *where = operands
+        if op.definition is ops.put:
+            self.saved[op] = [ops.take(state, where), *where]
+        else:
+            self.saved[op] = [ops.dynamic_slice(state, where, op.steps, part.shape), *where]
         return super().visit(op, operands)
+
+
+def _undone(state: Value, changes: Sequence[_Overwrite], saved: Sequence[Value]) -> Value:
+    for change, (part, *where) in zip(
+        changes, _grouped(saved, [x.store.operands[1:] for x in changes]), strict=True
+    ):
+        is_put = change.store.definition is ops.put
+        state = ops.put(state, part, where) if is_put else change.store.again(state, part, *where)
+    return state
 
 
 @dataclass
 class _Recording:
     """A loop's results, and for each piece of state the tapes that give it back at any trip.
 
-    Of state that is overwritten a box at a time, only the box and its place are taped. The
+    Of state that is overwritten a part at a time, only the part and its place are taped. The
     backward loop starts from the result and undoes a trip at a time.
     """
 
@@ -83,18 +129,21 @@ def _record(replay: Replay, op: Op, initial: Sequence[Value], trips: Size) -> _R
     body, count = op.regions[1], len(initial)
     overwrites = _overwrites(body)
     taped = [
-        overwrites[i].operands[1:] if i in overwrites else [x] for i, x in enumerate(body.args)
+        [y for change in overwrites[i] for y in change.store.operands[1:]]
+        if i in overwrites
+        else [x]
+        for i, x in enumerate(body.args)
     ]
 
     def step(trip: Value, *values: Value) -> list[Value]:
-        state, saver = values[:count], _Saver(replay, overwrites.values())
+        state, saver = values[:count], _Saver(replay, itertools.chain(*overwrites.values()))
         tapes = _grouped(values[count:], taped)
         # Taped first, so that the body is still the last reader of its state.
         for i in (i for i in range(count) if i not in overwrites):
             tapes[i] = [ops.with_row(tapes[i][0], trip, state[i])]
         after = saver.inline(body, state)
-        for i, update in overwrites.items():
-            rows = zip(tapes[i], saver.saved[update], strict=True)
+        for i, changes in overwrites.items():
+            rows = zip(tapes[i], (y for x in changes for y in saver.saved[x.op]), strict=True)
             tapes[i] = [ops.with_row(tape, trip, row) for tape, row in rows]
         return [*after, *itertools.chain(*tapes)]
 
@@ -126,8 +175,8 @@ def _unwind(
         back = ops.size(recording.trips - 1) - trip
         rows = [[ops.row_of(tape, back) for tape in t] for t in recording.tapes]
         state = [row[0] for row in rows]
-        for (i, update), after in zip(overwrites.items(), later, strict=True):
-            state[i] = update.again(after, *rows[i])
+        for (i, changes), after in zip(overwrites.items(), later, strict=True):
+            state[i] = _undone(after, changes, rows[i])
         run = outer.inner([*(body.args[i] for i in carried), *captured])
         run.forward(body, state)
         seeds, so_far = (

@@ -12,8 +12,19 @@ from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.passes.analysis.dependence import depends
 from opweave.passes.autodiff.replay import Replay
 
+SPARSE = 8
+
 Cotangents: TypeAlias = dict[Value, Value]
 Pullback: TypeAlias = Callable[[Tangents], Iterable[tuple[Value, Value | None]]]
+
+
+def _is_sparse(pad: Op) -> bool:
+    """A few large pieces are better added in one kernel, which needs no copy of the total."""
+    is_static = pad.result.type.is_static and pad.operands[0].type.is_static
+    few = (
+        is_static and pad.operands[0].type.num_elements() * SPARSE < pad.result.type.num_elements()
+    )
+    return few and pad.value == 0
 
 
 def accumulate(total: Value | None, term: Value) -> Value:
@@ -21,6 +32,10 @@ def accumulate(total: Value | None, term: Value) -> Value:
     if total is None:
         return term
     for into, sparse in ((total, term), (term, total)):
+        if (box := producer(sparse, ops.pad)) and _is_sparse(box):
+            (part,), starts, steps = box.operands, box.paddings[::2], [1] * into.rank
+            part = ops.slice_op(into, starts, steps, part.shape) + part
+            return ops.update_slice(into, part, [*map(ops.size, starts)], steps)
         op = producer(sparse, ops.update_slice, ops.put)
         if op and ops.splat_value(op.operands[0]) == 0:
             _, part, *where = op.operands

@@ -11,15 +11,14 @@ from opweave.dialect.core.definition import Composite
 from opweave.dialect.core.graph import Function, producer
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dtypes import DType
-from opweave.passes.analysis.traits import REDUCTIONS, lane_side
+from opweave.passes.analysis.traits import REDUCTIONS, joins_many, lane_side
+from opweave.passes.fusion.reductions import reduce_in_parts
 from opweave.passes.registry import function_pass
 from opweave.passes.simplify.folds import folds
 from opweave.passes.simplify.rewriting import rewrite
 from opweave.passes.weights.panels import qmatmul_by_panels
 
-MOST_SELECTED = 2  # A concat of more operands stores each in turn, instead of selecting among all.
-LONG_REDUCTION = 2**16
-PARTS = {"cpu": 16, "gpu": 256}
+MOST_JOINED = 32  # The operands of a concat that one kernel has code for.
 _ACCUMULATING = (*REDUCTIONS, ops.cumulative, ops.recurrence)
 
 
@@ -35,6 +34,10 @@ class _Decomposer(Cloner):
             if (product := qmatmul_by_panels(operands[0], operands[1], **op.attrs)) is not None:
                 return [product]
         if isinstance(definition, Composite):
+            if (rule := definition.shortcut_rule) and op.results[0].device.is_cpu():
+                types = [x.type for x in operands]
+                shortcut = graph.build(types, lambda *xs: [rule(op, *xs)])
+                return self.inline(shortcut, operands)
             return self.inline(expansion_of(op), operands)
         if definition in (ops.call_op, ops.checkpoint, ops.custom_vjp):
             return self.inline(op.regions[0], operands)
@@ -45,8 +48,8 @@ class _Decomposer(Cloner):
         if definition is ops.take and (narrow := _before_widening(operands[0])) is not None:
             # Otherwise a table that a product also reads would be widened as a whole.
             return [ops.convert(op.again(narrow, *operands[1:]), op.result.dtype)]
-        if definition is ops.concat and len(operands) > MOST_SELECTED:
-            return [_store_in_turn(op, operands)]
+        if joins_many(op) and len(operands) > (most := _most_joined(op)):
+            return [_store_in_turn(op, operands, most)]
         if definition is ops.contract and op.accumulator and op.result.device.is_cpu():
             # A register tile broadcasts one side a scalar at a time, straight from memory.
             lanes = (lane_side(op) or (None,))[0]
@@ -57,7 +60,7 @@ class _Decomposer(Cloner):
         if definition in _ACCUMULATING or (definition is ops.put and op.accumulate):
             wide = [ops.widen(x) for x in operands]
             split = definition in REDUCTIONS and not self.in_kernel
-            result = _reduce_in_parts(op, wide[0]) if split else op.again(*wide)
+            result = reduce_in_parts(op, wide[0]) if split else op.again(*wide)
             return [ops.convert(result, op.result.dtype)]
         outside = self.in_kernel
         self.in_kernel |= definition in (ops.tiled, ops.fusion)
@@ -72,36 +75,21 @@ def _before_widening(x: Value) -> Value | None:
     return cast.operands[0] if cast and is_exact else None
 
 
-def _store_in_turn(op: Op, pieces: Sequence[Value]) -> Value:
+def _most_joined(op: Op) -> int:
+    """A kernel must know the order of the places where one operand ends and the next begins."""
+    is_ordered = all(dims.is_nonnegative(x.shape[op.axis]) for x in op.operands)
+    return MOST_JOINED if is_ordered and op.result.device.is_cpu() else 1
+
+
+def _store_in_turn(op: Op, operands: Sequence[Value], each: int) -> Value:
     result: Value = ops.empty(op.result.type)
+    pieces = [op.again(*operands[at : at + each]) for at in range(0, len(operands), each)]
     for piece, offset in zip(
         pieces, ops.offsets_of([x.shape[op.axis] for x in pieces]), strict=True
     ):
         starts = [ops.size(offset if axis == op.axis else 0) for axis in range(piece.rank)]
         result = ops.update_slice(result, piece, starts, [1] * piece.rank)
     return result
-
-
-def _reduce_in_parts(op: Op, x: Value) -> Value:
-    """A long reduction with too few results to occupy the threads becomes two."""
-    results, length = op.result.type.size, dims.product(x.shape[axis] for axis in op.axis)
-    long = length >= LONG_REDUCTION if isinstance(length, int) else results == 1
-    count = PARTS[x.device.device_type]
-    if not (long and isinstance(results, int) and 0 < results < count):
-        return op.again(x)
-    axis = next(
-        (a for a in op.axis if not isinstance(x.shape[a], int) or x.shape[a] >= count), None
-    )
-    if axis is None:
-        return op.again(x)
-    chunk = dims.ceil_divide(x.shape[axis], count)
-    paddings = (
-        [0] * (2 * axis + 1) + [chunk * count - x.shape[axis]] + [0] * 2 * (x.rank - axis - 1)
-    )
-    neutral = REDUCTIONS[op.definition].neutral(x.dtype)
-    parts = ops.reshape(ops.pad(x, paddings, value=neutral), x.shape.replace(axis, count, chunk))
-    partial = op.again(parts, axis=tuple(a + (a >= axis) for a in op.axis))
-    return ops.reshape(op.again(partial, axis=(axis,)), op.result.shape)
 
 
 @function_pass("decompose")

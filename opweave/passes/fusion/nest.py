@@ -10,14 +10,15 @@ from opweave.dialect.core.combiners import Combiner
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dialect.core.scalar import Index, Loop, Memory, Scalar
 from opweave.dialect.ops.indexing.gathers import scattered_index
+from opweave.dialect.ops.linalg.fourier_rows import coefficient
 from opweave.dialect.ops.quantized.formats import STEP
 from opweave.dialect.ops.shape.slicing import box_index
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.errors import IRError
-from opweave.kernel.stages import Band, Kernel, Stage, extent_of, offset_of
+from opweave.kernel.stages import Band, Fourier, Kernel, Stage, extent_of, offset_of
 from opweave.passes.analysis.elements import Elements, IndexCheck
-from opweave.passes.analysis.traits import IN_PLACE, REDUCTIONS, can_inline
+from opweave.passes.analysis.traits import IN_PLACE, REDUCTIONS, can_inline, joins_many
 from opweave.passes.fusion.roots import PRODUCTS, Roots
 from opweave.passes.weights.panels import PANEL_ROWS, panel_product, step_product
 
@@ -45,7 +46,10 @@ class _Reader(Elements):
             if self.in_index or dims.flatten(at, value.shape) != stage.offset:
                 raise _MisfitError
             return scalar.load(stage.target, [loop.dim for loop in stage.outer])
-        return scalar.load(self.nest.memory_of(value), at, self.guard)
+        is_inside = self.guard is scalar.TRUE or all(
+            scalar.within(i, size) is scalar.TRUE for i, size in zip(at, value.shape, strict=True)
+        )
+        return scalar.load(self.nest.memory_of(value), at, scalar.TRUE if is_inside else self.guard)
 
 
 def _temporary(dtype: DType, loops: Sequence[Loop]) -> Memory:
@@ -71,6 +75,8 @@ class Nest:
             self._add_contraction(op, {}, roots)
         elif op.definition is panel_product:
             self._add_panel_product(op)
+        elif op.definition is ops.fourier_rows:
+            self._add_fourier(op)
         elif op.definition in REDUCTIONS or can_inline(op):
             self._add_looped(op, self._new_index(_domain(op)), roots)
         elif op.definition is ops.recurrence:
@@ -109,6 +115,8 @@ class Nest:
         """Adds an elementwise root, a view or a reduction, if it fits."""
         reduces = op.definition in REDUCTIONS
         if not self.is_open or not (can_inline(op) or (reduces and not self.has_contraction)):
+            return False
+        if joins_many(op) or joins_many(self.first) or self.first.definition is ops.fourier_rows:
             return False
         if op.result.device.is_gpu() != self.first.results[0].device.is_gpu():
             return False
@@ -168,6 +176,9 @@ class Nest:
             return True
         if self.has_contraction:  # Its results are stored a vector at a time.
             return outer[-1:] == self.stages[0].outer[-1:]
+        first = self.stages[0]
+        if any(s.inner for s in self.stages) and len(outer) == len(first.loops):
+            return outer[-1:] == first.loops[-1:]  # Rows cannot be stored transposed.
         return not inner or all(set(s.inner) in (set(), set(inner)) for s in self.stages)
 
     def _add_contraction(self, op: Op, named: dict[str, Size], roots: Roots) -> None:
@@ -198,6 +209,14 @@ class Nest:
         summed = [blocks.dim, *self._new_index([op.encoding.elements_per_block // STEP])]
         outer, inner = _loops_of(at), _loops_of(summed)
         value, target = step_product(op, [*at, *summed], reader), _temporary(DType.float32, outer)
+        stage = Stage("reduce", target, outer + inner, offset_of(outer), value, inner, Combiner.ADD)
+        self._commit(op, stage, reader)
+
+    def _add_fourier(self, op: Op) -> None:
+        (row, made), reader = self._new_index(op.result.shape), _Reader(self, self.roots)
+        inner, outer = (self._new_loop(op.operands[0].shape[1]),), _loops_of([row, made])
+        value = reader(op.operands[0], [row, inner[0].dim]) * coefficient(op, inner[0].dim, made)
+        target = _temporary(value.dtype, outer)
         stage = Stage("reduce", target, outer + inner, offset_of(outer), value, inner, Combiner.ADD)
         self._commit(op, stage, reader)
 
@@ -254,6 +273,12 @@ class Nest:
         loops, inner = _loops_of(at), _loops_of([at[op.axis if is_scan else -1]])
         target = _temporary(source.dtype, loops)
         stage = Stage("sort", target, loops, offset_of(loops), reader(source, at), inner)
+        if not is_scan and op.count is not None:
+            inner = inner or (self._new_loop(1),)
+            outer = tuple(loop for loop in loops if loop not in inner)
+            target = Memory(source.dtype, (*(loop.extent for loop in outer), op.count))
+            offset = offset_of(outer) * op.count + inner[0].dim
+            stage = Stage("sort", target, outer + inner, offset, stage.value, inner)
         if is_scan:
             stage = replace(stage, kind="scan", combiner=op.combiner)
             stage = replace(stage, exclusive=op.exclusive, reverse=op.reverse)
@@ -272,6 +297,8 @@ class Nest:
         results = [stage.target for stage in stages[-len(outputs) :]]
         kernel = Kernel(inputs, results, stages, shared=self.shared, band=self.band)
         kernel.panel = PANEL_ROWS if self.first.definition is panel_product else 0
+        if self.first.definition is ops.fourier_rows:
+            kernel.fourier = Fourier(self.first.length, self.first.kind, self.first.scale)
         kernel.sizes, kernel.messages = kernel.symbols(), [x.message for x in self.failures]
         return kernel, operands
 

@@ -18,15 +18,17 @@ from opweave.passes.analysis.traits import (
     VIEWS,
     can_inline,
     is_free,
+    joins_many,
+    lane_letters,
     lane_side,
 )
 from opweave.passes.weights.panels import panel_product
 
-PRODUCTS = (ops.contract, panel_product, ops.tiled)
+PRODUCTS = (ops.contract, panel_product, ops.tiled, ops.fourier_rows)
 LOOPED = (*REDUCTIONS, *IN_PLACE, *PRODUCTS, ops.cumulative, ops.sort_order)
 ORDERED = frozenset({"write", "check", "bind"})  # Effects that no kernel may move across.
 
-_REPEATING = (ops.broadcast_op, ops.windows, ops.spread_windows, ops.dequantize)
+_REPEATING = (ops.broadcast_op, ops.windows, ops.dequantize)
 MOST_DEPTH = 48
 
 
@@ -38,13 +40,16 @@ class _Demand:
     stored: bool = False  # It must be in memory.
     repeated: bool = False  # Each element is read many times.
     unchecked: bool = False  # The reader's schedule has no place for a check of each index.
+    plain: bool = False  # A register tile broadcasts it straight from memory.
+    windowed: bool = False  # It is read by sliding windows.
+    whole: bool = False  # Something other than a concat or a store reads it.
     merged: bool = False  # It is read through a reshape that merges axes.
     position: int = 0  # Of the last reader.
     depth: int = 0
 
     def include(self, other: "_Demand") -> None:
         self.sites = self.sites if len(self.sites) > 1 else self.sites | other.sites
-        for flag in ("stored", "repeated", "unchecked", "merged"):
+        for flag in ("stored", "repeated", "unchecked", "plain", "windowed", "whole", "merged"):
             setattr(self, flag, getattr(self, flag) or getattr(other, flag))
         self.position, self.depth = max(self.position, other.position), max(self.depth, other.depth)
 
@@ -72,7 +77,7 @@ class Roots:
         self._demands.setdefault(x, _Demand()).include(demand)
 
     def _place(self, op: Op, position: int, fuse: bool) -> None:
-        own = _Demand({op}, position=position)
+        own = _Demand({op}, whole=True, position=position)
         if can_inline(op):
             if (demand := self._demands.get(op.result)) is None:
                 return
@@ -98,21 +103,25 @@ class Roots:
 
     def _ask_for_loops(self, op: Op, own: _Demand) -> None:
         demands = [own] * len(op.inputs)
-        if op.definition in (ops.tiled, panel_product):
+        if op.definition in (ops.tiled, panel_product, ops.fourier_rows):
             demands = [_Demand(stored=True)] * len(op.inputs)
         elif op.definition is ops.contract:
             # One side is broadcast a scalar at a time, so it must not compute anything.
             lanes = (lane_side(op) or (None,))[0]
+            plain = op.result.device.is_cpu() and not lane_letters(op)
+            own = replace(own, unchecked=True)
             demands = [
-                replace(
-                    own, sites={(op, side)}, unchecked=True, repeated=side != lanes or self.tiled
-                )
+                replace(own, sites={(op, side)}, repeated=True, plain=plain)
+                if side != lanes or self.tiled
+                else replace(own, sites={(op, side)})
                 for side in (0, 1)
             ]
         elif op.definition in IN_PLACE:
             demands[0] = _Demand(stored=True)
             unchecked = op.definition is not ops.put or bool(op.prechecked)
-            demands[1:] = [replace(own, unchecked=unchecked)] * len(demands[1:])
+            demands[1:] = [
+                replace(own, unchecked=unchecked, whole=op.definition is not ops.update_slice)
+            ] * len(demands[1:])
             self._overwritten[op.operands[0]] = own.position
             if load := producer(op.operands[0], ops.buffer_load):
                 self._overwritten[load.operands[0]] = own.position
@@ -120,7 +129,8 @@ class Roots:
             self._ask(x, demand)
 
     def _pass_on(self, op: Op, demand: _Demand) -> None:
-        passed = replace(demand, depth=demand.depth + 1)
+        passed = replace(demand, whole=not joins_many(op), depth=demand.depth + 1)
+        passed.windowed = op.definition is ops.windows
         if not isinstance(op.definition, Elementwise):
             passed.sites = {(site, op) for site in demand.sites}
             grows = op.definition in _REPEATING and op.operands[0].type.size != op.result.type.size
@@ -145,21 +155,36 @@ class Roots:
             )
         if op.definition in VIEWS:
             return demand.depth > 2 * MOST_DEPTH
+        if joins_many(op) and demand.whole:
+            return True
+        if op.definition is ops.pad and demand.windowed and op.result.device.is_cpu():
+            return demand.plain  # Asking where each offset lies costs less than a padded copy.
         if op.definition is ops.take and demand.unchecked:
             return True
         if op.definition is ops.cast and op.operands[0].dtype.bits < op.result.dtype.bits:
             # Reading the narrow value is cheaper, but for the scalars of a CPU's register tile.
-            return demand.repeated and demand.unchecked and op.result.device.is_cpu()
+            return demand.plain
         if op.definition is ops.dequantize:
             return demand.repeated  # Between two readers, it would keep all its weights in f32.
         if op.result.type.size == 1 and demand.depth < 8:
             return False  # Back ends compute it once, outside their loops.
-        return len(demand.sites) > 1 or demand.repeated or demand.depth > MOST_DEPTH
+        is_shared = len(demand.sites) > 1 and not _is_as_cheap_as_a_load(op)
+        return is_shared or demand.repeated or demand.depth > MOST_DEPTH
 
     def _next_write(self, x: Value) -> float:
         load = producer(x, ops.buffer_load)
         never = float("inf")
         return min(self._overwritten.get(v, never) for v in [x, *(load.operands if load else ())])
+
+
+def _is_as_cheap_as_a_load(op: Op) -> bool:
+    """Whether it is like `x - mean`: one step from a tensor that is in memory anyway."""
+    if op.definition not in (ops.sub, ops.equal) or not producer(op.operands[1], ops.broadcast_op):
+        return False
+    x = op.operands[0]
+    while view := producer(x, ops.reshape_op):
+        x = view.operands[0]
+    return x.op is None or x.op.definition is ops.windows or bool(x.op.regions)
 
 
 def _rank(x: Value) -> int:

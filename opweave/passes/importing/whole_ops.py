@@ -92,6 +92,10 @@ def _(reader: Reader, op: Any, *operands: Item) -> Value:
 
 @rule("ow.kernel_sort")
 def _(reader: Reader, op: Any, *operands: Item) -> Value:
+    if len(operands) == 2:  # The second is how many of the first ranks it gives.
+        (x,) = _operands(op, operands[:1], 1)
+        _option(op, "along", tuple, [(x.rank - 1,)])
+        return ops.sort_order(x, reader.size(operands[1]))
     (x,) = _operands(op, operands, 1)
     keys, axis = _last_axis(op, x)
     return ops.reshape(

@@ -73,6 +73,21 @@ def drop_whole_slice(op: Op) -> Value | None:
     return x if whole else None
 
 
+@folds.rule(ops.slice_op)
+def crop_before_adding_windows(op: Op) -> Value | None:
+    """slice(overlap_add(x)), once that is a sum, adds up only the positions that it keeps."""
+    view = producer(op.operands[0], ops.reshape_op)
+    total = view and producer(view.operands[0], ops.sum)
+    if not (total and (spread := producer(total.operands[0], ops.spread_windows))):
+        return None
+    rank, shape = op.result.rank, spread.result.shape
+    if shape[:rank] != op.operands[0].shape or total.axis != tuple(range(rank, len(shape))):
+        return None
+    box = (*op.starts, *[0] * len(total.axis)), (*op.steps, *[1] * len(total.axis))
+    kept = ops.slice_op(spread.result, *box, [*op.shape, *shape[rank:]])
+    return ops.reshape(total.again(kept), op.shape)
+
+
 @folds.rule(ops.pad)
 def drop_empty_padding(op: Op) -> Value | None:
     return op.operands[0] if set(op.paddings) <= {0} else None

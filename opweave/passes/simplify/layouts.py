@@ -7,13 +7,13 @@ down through the ops that do not care about layout, until it meets the first of 
 from collections.abc import Sequence
 
 from opweave.dialect import ops
-from opweave.dialect.core.cloning import Cloner
 from opweave.dialect.core.elementwise import Elementwise
 from opweave.dialect.core.graph import Function, producer
 from opweave.dialect.core.nodes import Op, Value
 from opweave.passes.analysis.traits import REDUCTIONS
 from opweave.passes.registry import function_pass
 from opweave.passes.simplify.folds import folded
+from opweave.passes.simplify.rewriting import OutsideKernels
 
 
 def _to_first(rank: int) -> tuple[int, ...]:
@@ -81,18 +81,14 @@ def _with_channels_last(op: Op, operands: Sequence[Value]) -> Value | None:
     return None
 
 
-class _Sinker(Cloner):
+class _Sinker(OutsideKernels):
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if op.definition in (ops.tiled, ops.fusion):  # Their loops depend on the order of axes.
-            whole = Cloner()
-            whole.values = {x: self[x] for x in op.captures}
-            return whole.copy(op, operands)
         if len(op.results) == 1 and not op.regions and any(map(_is_pending, operands)):
             if op.definition is ops.permute:
                 return [_permuted(operands[0], op.dims)]
             if (found := _with_channels_last(op, operands)) is not None:
                 return [ops.permute(found, _to_first(found.rank))]
-        return self.copy(op, operands)
+        return super().visit(op, operands)
 
 
 @function_pass("cancel-layouts")

@@ -27,6 +27,17 @@ class Rules:
         return register
 
 
+class OutsideKernels(Cloner):
+    """Copies the regions of kernels without visiting their ops, whose loops are settled."""
+
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.definition not in (ops.tiled, ops.fusion):
+            return self.copy(op, operands)
+        whole = Cloner()
+        whole.values = {x: self[x] for x in op.captures}
+        return whole.copy(op, operands)
+
+
 class _Round(Cloner):
     def __init__(self, rules: Sequence[Rules]) -> None:
         super().__init__()

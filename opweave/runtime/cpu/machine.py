@@ -89,6 +89,8 @@ def _target_machine(machine: Machine, effort: int, thread: int) -> Any:
         llvm.initialize_all_asmprinters()
     # Some CPUs prefer 256-bit vectors unless told otherwise, and would split ours.
     features = machine.features + ",-prefer-256-bit" * machine.has_masks
+    # A load for each lane is about as fast as a gather on Intel's CPUs, and far faster on AMD's.
+    features += ",+prefer-no-gather,+prefer-no-scatter" * machine.is_x86
     # Loops are scheduled already, and a particular CPU's model of them only costs compile time.
     cpu = "x86-64-v4" if machine.has_masks else machine.cpu
     target = llvm.Target.from_triple(machine.triple)

@@ -10,7 +10,7 @@ from opweave.runtime.cpu.threads import start_workers
 
 _EXPORTS = [
     "call", "callback", "collective", "heap", "mpi", "poll", "pool", "release", "reserve", "run",
-    "transpose", "worker",
+    "transpose1", "transpose2", "transpose4", "transpose8", "worker",
 ]  # fmt: skip
 _loading = threading.Lock()
 _loaded: list[Library] = []

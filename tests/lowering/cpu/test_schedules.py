@@ -11,19 +11,12 @@ from internals import compiled_for, launches
 from numpy.testing import assert_array_equal
 
 from opweave import dsl
-from opweave.compiler import compiling
 from opweave.dsl import DType, ops
 from opweave.lowering.cpu.support.library import compile_support
 from opweave.runtime import plan
 from opweave.runtime.cpu.machine import Machine
 
-HOST = Machine.host()
 ARM = Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
-MACHINES = {
-    "host": HOST,
-    "avx2": Machine(HOST.triple, "x86-64-v3", "+avx,+avx2,+fma,+f16c"),
-    "sse": Machine(HOST.triple, "x86-64", "+sse2"),
-}
 
 # The shapes of x and y, and the results. Sizes called n and m are static or symbolic.
 SCHEDULES = {
@@ -50,16 +43,6 @@ def program_of(name, dtype, symbolic):
     }
     weights = {"w_at": Input("i64", (21,), "index", 9), "w": Input(dtype, (300, 77))}
     return Program(inputs | weights, sizes, [], [results])
-
-
-@pytest.fixture(params=MACHINES)
-def machine(request, monkeypatch):
-    chosen = MACHINES[request.param]
-    if chosen is not HOST and not set(chosen.features.split(",")) <= set(HOST.features.split(",")):
-        pytest.skip(f"this CPU cannot run {request.param} code")
-    compiling.support_library()  # It is loaded once, and later tests should get the host's.
-    monkeypatch.setattr(Machine, "host", staticmethod(lambda: chosen))
-    return request.param
 
 
 def refused_on_sse(machine, uses_f16):

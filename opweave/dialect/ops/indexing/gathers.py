@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from opweave import dims
 from opweave.dialect.core import promotion, scalar
 from opweave.dialect.core.combiners import Combiner
 from opweave.dialect.core.definition import composite, primitive
@@ -13,6 +12,7 @@ from opweave.dialect.core.scalar import Index, Scalar
 from opweave.dialect.core.types import Shape, TensorType
 from opweave.dialect.ops.math.arithmetic import cast, convert, minimum, stop_gradient, widen
 from opweave.dialect.ops.math.logic import where
+from opweave.dialect.ops.reduce.reductions import reduce_max
 from opweave.dialect.ops.shape import literals
 from opweave.dialect.ops.shape.checks import require
 from opweave.dialect.ops.shape.creation import full, zeros_like
@@ -123,18 +123,31 @@ def _(op: Op, dx: Value | None, dupdates: Value | None, *_: None) -> Value:
     return put(own * dx, won * dupdates, indices, accumulate=True)
 
 
+def _stood(op: Op) -> Value:
+    """Whether each update is the last to its place. If they are few, each asks the others."""
+    x, updates, *indices = op.operands
+    count, size = updates.type.size, x.type.size
+    order = iota([count], 0)
+    if not isinstance(count, int) or count**2 > (size if isinstance(size, int) else 2**12):
+        order = reshape(order, updates.shape)
+        return take(put(full(x.shape, 0, DType.int64), order, indices), indices) == order
+    replaced = order > reshape(order, [count, 1])
+    for positions, extent in zip(indices, x.shape, strict=True):
+        place = reshape(where(positions < 0, positions + extent, positions), [count])
+        replaced &= place == reshape(place, [count, 1])
+    return ~reshape(reduce_max(replaced), updates.shape)
+
+
 @put.vjp
 def _(op: Op, g: Value) -> list[Value | None]:
-    x, updates, *indices = op.operands
+    _, updates, *indices = op.operands
     picked, untouched = take(g, indices), [None] * len(indices)
     if op.accumulate and op.combiner is Combiner.ADD:
         return [g, picked, *untouched]
     if op.accumulate:
         own, won = _shares(op)
         return [own * g, won * picked, *untouched]
-    order = reshape(iota([dims.product(updates.shape)], 0), updates.shape)
-    stood = take(put(full(x.shape, 0, DType.int64), order, indices), indices) == order
-    return [put(g, zeros_like(updates), indices), where(stood, picked, 0), *untouched]
+    return [put(g, zeros_like(updates), indices), where(_stood(op), picked, 0), *untouched]
 
 
 @put.batch

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from opweave import dims
 from opweave.dialect.core import promotion
 from opweave.dialect.core.definition import composite, wrapper
 from opweave.dialect.core.nodes import Value
@@ -35,8 +36,8 @@ flip.transpose(lambda op, g: [op.again(g)])
 
 def _rolled(x: Value, shift: Any, axis: int) -> Value:
     size = x.shape[axis]
-    if isinstance(shift, numbers.Integral) and isinstance(size, int):
-        moved = int(shift) % max(size, 1)
+    if isinstance(shift, numbers.Integral) and (isinstance(size, int) or abs(int(shift)) < 2**31):
+        moved = dims.minimum(int(shift) % size, size) if size != 0 else 0  # A dim may be 0 too.
         return concat(split(x, [size - moved, moved], axis)[::-1], axis)
     distance = promotion.as_value(shift)
     promotion.check_dtype(distance, INTEGERS, "a shift")
@@ -62,21 +63,64 @@ def roll(x: Any, shifts: Any, axis: int | Sequence[int] | None = None) -> Value:
     return x  # type: ignore[no-any-return]
 
 
-def _bordered(
-    x: Value, paddings: Shape, border: Callable[[Value, int, Size, bool], Value]
-) -> Value:
-    """`x` between `border(x, axis, width, is_end)` on each side of each axis."""
+Border = Callable[
+    [Value, int, Size, bool], Value
+]  # Of a tensor, axis and width, and if at the end.
+
+
+def _pieces(x: Value, paddings: Shape, border: Border, axis: int) -> list[Value]:
+    before, after = (
+        [] if width == 0 else [border(x, axis, width, is_end)]
+        for width, is_end in zip(paddings[2 * axis :], (False, True), strict=False)
+    )
+    return [*before, x, *after]
+
+
+def _bordered(x: Value, paddings: Shape, border: Border) -> Value:
+    """`x` between its borders on each side of each axis."""
     if len(paddings) != 2 * x.rank:
         raise ShapeError(f"{x.type} needs {2 * x.rank} paddings, not {len(paddings)}")
     for padding in paddings:
         require(padding, f"a padding cannot be negative, as in {paddings}")
     for axis in reversed(range(x.rank)):
-        before, after = (
-            [] if width == 0 else [border(x, axis, width, is_end)]
-            for width, is_end in zip(paddings[2 * axis :], (False, True), strict=False)
-        )
-        x = concat([*before, x, *after], axis) if before or after else x
+        pieces = _pieces(x, paddings, border, axis)
+        x = concat(pieces, axis) if len(pieces) > 1 else x
     return x
+
+
+def _bordered_at_once(x: Value, paddings: Shape, border: Border) -> Value:
+    """The same, with each piece bordered on its own, so that one kernel reads them all from `x`."""
+
+    def along(part: Value, axes: Sequence[int]) -> Value:
+        if not axes:
+            return part
+        pieces = _pieces(part, paddings, border, axes[0])
+        return concat([along(piece, axes[1:]) for piece in pieces], axes[0])
+
+    padded = [
+        axis for axis in range(x.rank) if any(n != 0 for n in paddings[2 * axis : 2 * axis + 2])
+    ]
+    return along(x, padded) if len(padded) <= 3 else _bordered(x, paddings, border)
+
+
+def _mirrored(x: Value, axis: int, width: Size, is_end: bool) -> Value:
+    size = x.shape[axis]
+    message = f"a padding of {width} must be less than axis {axis}, whose size is {size}"
+    require(size - 1 - width, message, unless_zero=width)
+    return narrow(x, axis, size - 2 if is_end else width, width, step=-1)
+
+
+def _repeated(x: Value, axis: int, width: Size, is_end: bool) -> Value:
+    size = x.shape[axis]
+    require(size - 1, f"axis {axis} is empty, so it has no edge to repeat")
+    edge = narrow(x, axis, size - 1 if is_end else 0, 1)
+    return broadcast_to(edge, x.shape.replace(axis, width))
+
+
+def _wrapped(x: Value, axis: int, width: Size, is_end: bool) -> Value:
+    size = x.shape[axis]
+    require(size - width, f"a padding of {width} exceeds axis {axis}, whose size is {size}")
+    return narrow(x, axis, 0 if is_end else size - width, width)
 
 
 @composite()
@@ -85,27 +129,13 @@ def reflection_pad(input: Value, paddings: Shape) -> Value:
 
     `paddings` is as in `pad`, and each must be less than the size of its axis.
     """
-
-    def mirrored(x: Value, axis: int, width: Size, is_end: bool) -> Value:
-        size = x.shape[axis]
-        message = f"a padding of {width} must be less than axis {axis} of {input.type}"
-        require(size - 1 - width, message, unless_zero=width)
-        return narrow(x, axis, size - 2 if is_end else width, width, step=-1)
-
-    return _bordered(input, paddings, mirrored)
+    return _bordered(input, paddings, _mirrored)
 
 
 @composite()
 def replication_pad(input: Value, paddings: Shape) -> Value:
     """`input` surrounded by copies of its edges. `paddings` is as in `pad`."""
-
-    def repeated(x: Value, axis: int, width: Size, is_end: bool) -> Value:
-        size = x.shape[axis]
-        require(size - 1, f"axis {axis} of {input.type} is empty, so it has no edge to repeat")
-        edge = narrow(x, axis, size - 1 if is_end else 0, 1)
-        return broadcast_to(edge, x.shape.replace(axis, width))
-
-    return _bordered(input, paddings, repeated)
+    return _bordered(input, paddings, _repeated)
 
 
 @composite()
@@ -114,10 +144,9 @@ def circular_pad(input: Value, paddings: Shape) -> Value:
 
     `paddings` is as in `pad`, and none may exceed the size of its axis.
     """
+    return _bordered(input, paddings, _wrapped)
 
-    def wrapped(x: Value, axis: int, width: Size, is_end: bool) -> Value:
-        size = x.shape[axis]
-        require(size - width, f"a padding of {width} exceeds axis {axis} of {input.type}")
-        return narrow(x, axis, 0 if is_end else size - width, width)
 
-    return _bordered(input, paddings, wrapped)
+reflection_pad.shortcut(lambda op, x: _bordered_at_once(x, op.paddings, _mirrored))
+replication_pad.shortcut(lambda op, x: _bordered_at_once(x, op.paddings, _repeated))
+circular_pad.shortcut(lambda op, x: _bordered_at_once(x, op.paddings, _wrapped))

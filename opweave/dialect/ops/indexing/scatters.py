@@ -6,7 +6,7 @@ from opweave import dims
 from opweave.dialect.core import promotion
 from opweave.dialect.core.combiners import Combiner
 from opweave.dialect.core.definition import composite
-from opweave.dialect.core.nodes import Value
+from opweave.dialect.core.nodes import Op, Value
 from opweave.dialect.core.parameters import (
     Axis,
     DimParameter,
@@ -155,13 +155,20 @@ def scatter_extreme(x: Value, updates: Value, indices: Value, axis: Axis, larges
     return put(x, updates, axis_places(x, indices, axis), accumulate=True, combiner=combiner)
 
 
-def _scatter_product(x: Value, updates: Value, indices: Value, axis: int) -> Value:
+@composite()
+def scatter_product(x: Value, updates: Value, indices: Value, axis: Axis) -> Value:
+    """The product of each element and its updates. Its derivative divides by none of them."""
     fronted = where(indices < 0, indices + x.shape[axis], indices)
     factors, indices = _in_order_of(fronted, updates, indices, axis)
     runs = where(indices < 0, indices + x.shape[axis], indices)
     return x * scatter(
         full(x.shape, 1, x.dtype), _running_product(factors, axis, runs), indices, axis
     )
+
+
+@scatter_product.shortcut
+def _(op: Op, x: Value, updates: Value, indices: Value) -> Value:
+    return put(x, updates, axis_places(x, indices, op.axis), accumulate=True, combiner=Combiner.MUL)
 
 
 @composite(prepare=_with_updates)
@@ -188,7 +195,7 @@ def scatter_reduce(
         lowest, highest = extremes(x.dtype)
         x = where(counts > 0, {"prod": 1, "amax": lowest, "amin": highest}.get(reduce, 0), x)
     if reduce == "prod":
-        result = _scatter_product(x, updates, indices, axis)
+        result = scatter_product(x, updates, indices, axis)
     elif reduce in ("amax", "amin"):
         result = scatter_extreme(x, updates, indices, axis, reduce == "amax")
     else:
@@ -266,7 +273,8 @@ def nonzero(x: Value, out_dim: DimParameter) -> Value:
     offsets = reshape(narrow(packed, 0, 0, out_dim), [out_dim, 1])
     found = full([out_dim, x.rank], 0, DType.int64)
     for axis, size in enumerate(x.shape):
-        position = offsets // dims.product(x.shape[axis + 1 :]) % size
+        position = offsets // dims.product(x.shape[axis + 1 :]) if axis < x.rank - 1 else offsets
+        position = position % size if axis else position
         found = where(iota(found.shape, 1) == axis, position, found)
     return found
 

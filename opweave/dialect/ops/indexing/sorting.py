@@ -9,8 +9,8 @@ from opweave.dialect.ops.indexing.gathers import take_along_axis
 from opweave.dialect.ops.math.arithmetic import bitcast, convert, stop_gradient, widen
 from opweave.dialect.ops.math.logic import bitwise_and, bitwise_not, bitwise_xor, is_nan, where
 from opweave.dialect.ops.shape.checks import require
-from opweave.dialect.ops.shape.slicing import narrow
 from opweave.dialect.ops.shape.views import move_axis
+from opweave.dims import Size
 from opweave.dtypes import DType, extremes
 from opweave.errors import ShapeError
 
@@ -30,10 +30,10 @@ def _keys(x: Value) -> Value:
     return convert(x, DType.int64)
 
 
-def _order(x: Value, axis: int, descending: bool) -> Value:
+def _order(x: Value, axis: int, descending: bool, count: Size | None = None) -> Value:
     keys = _keys(move_axis(x, axis, -1))
     # Reversing the keys, not the result, keeps ties in index order. Negation could overflow.
-    order = sort_order(bitwise_not(keys) if descending else keys)
+    order = sort_order(bitwise_not(keys) if descending else keys, count)
     return move_axis(order, -1, axis)
 
 
@@ -74,17 +74,20 @@ def topk(
     message = f"k is {k}, but must be from 0 to the size of axis {axis} of {input.type}"
     require(k, message)
     require(input.shape[axis] - k, message)
-    order = narrow(_order(input, axis, descending=largest), axis, 0, k)
+    order = _order(input, axis, largest, k)
     return take_along_axis(input, order, axis), order
 
 
 @primitive()
-def sort_order(keys: Value) -> TensorType:
-    """The positions that sort i64 `keys` along the last axis, ascending and stably."""
+def sort_order(keys: Value, count: DimParameter | None = None) -> TensorType:
+    """The positions that sort i64 `keys` along the last axis, stably: all, or the first `count`."""
     promotion.check_dtype(keys, [DType.int64], "the keys")
     if not keys.rank:
         raise ShapeError("cannot sort a tensor of rank 0")
-    return keys.tensor_type
+    if count is None:
+        return keys.tensor_type
+    require(keys.shape[-1] - count, f"{keys.type} has fewer than {count} keys in a row")
+    return keys.tensor_type.with_shape([*keys.shape[:-1], count])
 
 
-sort_order.batch(lambda op, keys: sort_order(keys))
+sort_order.batch(lambda op, keys: op.again(keys))

@@ -16,6 +16,7 @@ from opweave.dialect.core.parameters import Axis, DimParameter, normalize_axis
 from opweave.dialect.ops.control.flow import while_loop
 from opweave.dialect.ops.indexing.gathers import gather
 from opweave.dialect.ops.linalg.contractions import contract
+from opweave.dialect.ops.linalg.fourier_rows import Kind, fourier_rows, has_kernel
 from opweave.dialect.ops.math.arithmetic import cast, convert, minimum, widen
 from opweave.dialect.ops.math.elementary import cos, sqrt
 from opweave.dialect.ops.math.logic import where
@@ -86,6 +87,34 @@ def _cooley_tukey(z: Value, radix: int) -> Value:
     return reshape(transpose(reshape(z, [2, rows, radix, rest]), 2, 3), [2, rows, n])
 
 
+def _runs_whole(x: Value, n: Size, kind: Kind) -> bool:
+    """Whether one kernel should transform the rows. It has a row in each lane, so it wants many."""
+    rows = x.shape[-2]
+    is_worth_it = not isinstance(rows, int) or rows >= 8 or (isinstance(n, int) and n <= 2**11)
+    return x.device.is_cpu() and has_kernel(n, kind) and is_worth_it
+
+
+def _by_columns_and_rows(z: Value, first: int) -> Value:
+    """A long signal as a matrix with `first` rows: its columns are transformed, then its rows."""
+    _, rows, n = z.shape
+    rest = n // first
+    z = transpose(reshape(z, [2, rows, first, rest]), 2, 3)
+    z = reshape(_transform(reshape(z, [2, rows * rest, first])), [2, rows, rest, first])
+    z = transpose(_turned(z, n), 2, 3)
+    z = reshape(_transform(reshape(z, [2, rows * first, rest])), [2, rows, first, rest])
+    return reshape(transpose(z, 2, 3), [2, rows, n])
+
+
+def _turned(z: Value, n: Size) -> Value:
+    """Element `[j, k]` times `exp(-2 pi i j k / n)`, from two small tables of roots."""
+    *_, down, across = z.shape
+    low = next(x for x in range(math.isqrt(int(down)), 0, -1) if down % x == 0)
+    split = reshape(z, [*z.shape[:2], down // low, low, across])
+    for shape, axis, step in (([down // low, 1, across], 0, low), ([1, low, across], 1, 1)):
+        split = _times(split, _roots(iota(shape, axis) * step * iota(shape, 2), n, z.dtype))
+    return reshape(split, z.shape)
+
+
 def _stockham(z: Value, n: Value) -> Value:
     """Transforms the first `n` elements, a power of two known only at run time, in a real loop."""
     position = iota(z.shape[-1:], 0) & (n - 1)  # The room after `n` repeats the start.
@@ -127,6 +156,12 @@ def _transform(z: Value) -> Value:
         # No dim can spell a power of two, so the rows get room for the largest it may be.
         period = _next_power_of_two(size(2 * n - 1))
         return _bluestein(z, 4 * n, period, lambda rows: _stockham(rows, period))
+    if _runs_whole(z, n, "complex"):
+        pairs = fourier_rows(reshape(move_axis(z, 0, -1), [z.shape[1], 2 * n]), n, "complex")
+        return move_axis(reshape(pairs, [z.shape[1], n, 2]), -1, 0)
+    halves = (x for x in range(math.isqrt(n), 1, -1) if n % x == 0 and has_kernel(x, "complex"))
+    if z.device.is_cpu() and (first := next(halves, 0)) > LARGEST_RADIX:
+        return _by_columns_and_rows(z, first)
     radix = max(factor for factor in range(1, LARGEST_RADIX + 1) if n % factor == 0)
     if radix > 1:
         return _cooley_tukey(z, radix)
@@ -139,6 +174,16 @@ def _scaled(x: Value, n: Size, normalization: Normalization, divides: Normalizat
     if normalization is Normalization.ORTHO:
         return x / sqrt(count)
     return x / count if normalization is divides else x
+
+
+def _scale(n: int, normalization: Normalization, divides: Normalization) -> float:
+    return (
+        n**-0.5
+        if normalization is Normalization.ORTHO
+        else 1 / n
+        if normalization is divides
+        else 1.0
+    )
 
 
 def _as_complex(real: Value) -> Value:
@@ -166,6 +211,10 @@ def rfft(
     *batch, length = x.shape
     _check_length(n := length if n is None else n)
     rows = reshape(_fitted(x, n), [dims.product(batch), n])
+    if isinstance(n, int) and _runs_whole(rows, n, "of_real"):
+        pairs = fourier_rows(rows, n, "of_real", _scale(n, normalization, Normalization.FORWARD))
+        bins = move_axis(reshape(pairs, [*batch, n // 2 + 1, 2]), -2, axis)
+        return convert(bins, input_tensor.dtype)
     bins = narrow(_transform(_as_complex(rows)), -1, 0, n // 2 + 1)
     bins = reshape(bins, [2, *batch, n // 2 + 1])
     bins = _scaled(bins, n, normalization, divides=Normalization.FORWARD)
@@ -198,7 +247,12 @@ def irfft(
     z = move_axis(z, axis + 1, -1)
     _, *batch, count = z.shape
     _check_length(n := 2 * (count - 1) if n is None else n)
-    z = reshape(_fitted(z, n // 2 + 1), [2, dims.product(batch), n // 2 + 1])
+    fitted = _fitted(z, n // 2 + 1)
+    z = reshape(fitted, [2, dims.product(batch), n // 2 + 1])
+    if isinstance(n, int) and _runs_whole(z, n, "to_real"):
+        pairs = reshape(move_axis(fitted, 0, -1), [z.shape[1], n + 2])
+        rows = fourier_rows(pairs, n, "to_real", _scale(n, normalization, Normalization.BACKWARD))
+        return convert(move_axis(reshape(rows, [*batch, n]), -1, axis), input_tensor.dtype)
     # The inverse of a spectrum is the transform of its conjugate, whose upper half mirrors `z`.
     k = iota([n], 0)
     z = gather(z, minimum(k, size(n) - k), 2)

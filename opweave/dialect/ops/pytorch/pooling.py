@@ -22,7 +22,7 @@ from opweave.dialect.ops.shape.literals import iota
 from opweave.dialect.ops.shape.slicing import pad
 from opweave.dialect.ops.shape.views import along_axis, flatten, move_axis, reshape, squeeze
 from opweave.dims import Size
-from opweave.dtypes import FLOATS, extremes
+from opweave.dtypes import FLOATS, DType, extremes
 from opweave.errors import ArgumentError
 
 __all__ = [
@@ -39,9 +39,11 @@ def _places(x: Value) -> Value:
     return reshape(iota([dims.product(spatial)], 0), [1, *spatial, 1])
 
 
-def _winner(patches: Value, places: Value, largest: Value, axis: Sequence[int]) -> Value:
+def _winner(
+    patches: Value, places: Value, largest: Value, axis: Sequence[int], nowhere: int = NOWHERE
+) -> Value:
     """The place of the first maximum, or else of the last NaN, as in PyTorch."""
-    ranks = where(patches != patches, ~places, where(patches == largest, places, NOWHERE))
+    ranks = where(patches != patches, ~places, where(patches == largest, places, nowhere))
     best = reduce_min(ranks, axis)
     return where(best < 0, ~best, best)
 
@@ -54,7 +56,13 @@ def first_max(patches: Value, places: Value, axis: Axes) -> Value:
 
 def _at_winner(op: Op, d: Value) -> Value:
     patches, places = op.operands
-    return where(places == _winner(patches, places, op.result, op.axis), d, 0)
+    window = [size if axis in op.axis else 1 for axis, size in enumerate(places.shape)]
+    if not isinstance(count := dims.product(window), int) or count >= 2**31 - 1:
+        return where(places == _winner(patches, places, op.result, op.axis), d, 0)
+    # Places within the window are in the same order, and take half the lanes.
+    own = cast(reshape(iota([count], 0), window), DType.int32)
+    winner = _winner(patches, where(places == NOWHERE, count, own), op.result, op.axis, count)
+    return where(own == winner, d, 0)
 
 
 first_max.jvp(lambda op, tangent, _: reductions.sum(_at_winner(op, tangent), op.axis))

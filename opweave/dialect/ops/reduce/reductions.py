@@ -23,7 +23,7 @@ from opweave.errors import ArgumentError
 
 __all__ = [
     "all", "any", "argmax", "argmin", "max", "mean", "min", "reduce_max",
-    "reduce_min", "std", "stdev_method", "sum", "var", "var_method",
+    "reduce_min", "reduce_product", "std", "stdev_method", "sum", "var", "var_method",
 ]  # fmt: skip
 
 
@@ -56,6 +56,16 @@ def reduce_max(x: Value, axis: Axes = -1) -> TensorType:
 def reduce_min(x: Value, axis: Axes = -1) -> TensorType:
     """The smallest element along some axes. NaN wins; with no elements, the highest value."""
     return _reduced(x, axis)
+
+
+@primitive()
+def reduce_product(x: Value, axis: Axes = -1) -> TensorType:
+    """The product along some axes. It has no derivative, unlike `prod`."""
+    promotion.check_dtype(x, NUMBERS)
+    return _reduced(x, axis)
+
+
+reduce_product.batch(_next_axes)
 
 
 def _shared_among_ties(op: Op, d: Value) -> Value:

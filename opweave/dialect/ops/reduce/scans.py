@@ -13,7 +13,7 @@ from opweave.dialect.ops.math.arithmetic import cast, convert, widen
 from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.shape.slicing import narrow, pad
 from opweave.dialect.ops.shape.views import permute, reshape
-from opweave.dtypes import FLOATS, NUMBERS
+from opweave.dtypes import FLOATS, NUMBERS, DType
 from opweave.errors import ShapeError
 
 __all__ = ["cumprod", "cumsum", "cumulative", "prod", "recurrence", "reduce_by"]
@@ -136,3 +136,10 @@ def prod(x: Value, axis: Axes = -1) -> Value:
     """The product along an axis or a tuple of axes. Integers keep their dtype, and wrap."""
     promotion.check_dtype(x, NUMBERS)
     return reduce_by(x, Combiner.MUL, axis)
+
+
+@prod.shortcut
+def _(op: Op, x: Value) -> Value:
+    """In f64, as a scan is, so that a partial product seldom overflows."""
+    wide = convert(x, DType.float64) if x.dtype.is_float() else x
+    return convert(reductions.reduce_product(wide, op.axis), x.dtype)

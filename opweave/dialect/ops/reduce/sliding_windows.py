@@ -1,5 +1,6 @@
 """Sliding windows and their transpose, from which convolutions and pools are built."""
 
+import math
 from collections.abc import Sequence
 
 from opweave import dims
@@ -73,25 +74,37 @@ windows.batch(_next_axes)
 def spread_windows(
     x: Value, axes: AxisOrder, lengths: Shape, strides: Sequence[int], dilations: Sequence[int]
 ) -> TensorType:
-    """For each position of `lengths` and each window offset, the element that lies there, or 0."""
+    """For each position of `lengths`, the elements of windows that lie there, filled up with 0.
+
+    With a stride, only some of a window's offsets can reach a position, so the last axes shrink.
+    """
     _check_geometry(axes, lengths, strides, dilations)
     if any(axis >= x.rank - len(axes) for axis in axes):
         raise ShapeError(f"the last {len(axes)} axes of {x.type} are window offsets")
     shape = list(x.shape)
-    for axis, length in zip(axes, lengths, strict=True):
+    for last, (axis, length, stride, dilation) in enumerate(
+        zip(axes, lengths, strides, dilations, strict=True), -len(axes)
+    ):
         shape[axis] = length
+        shape[last] = dims.ceil_divide(shape[last], stride // math.gcd(stride, dilation))
     return x.tensor_type.with_shape(shape)
 
 
 @spread_windows.element
 def _(op: Op, at: Index, read: Reader) -> Scalar:
     (x,), index, inside = op.operands, list(at), scalar.TRUE
-    offsets = at[len(at) - len(op.axes) :]
-    for axis, stride, dilation, w in zip(op.axes, op.strides, op.dilations, offsets, strict=True):
-        start: Size = at[axis] - w * dilation
-        index[axis] = dims.quotient(start, stride)
+    steps = zip(op.axes, op.strides, op.dilations, strict=True)
+    for last, (axis, stride, dilation) in enumerate(steps, -len(op.axes)):
+        # The offsets `w` that solve `o * stride + w * dilation == position` are a period apart.
+        common = math.gcd(stride, dilation)
+        period, position = stride // common, dims.quotient(at[axis], common)
+        first = position * pow(dilation // common, -1, period) % period
+        index[last] = first + at[last] * period
+        index[axis] = dims.quotient(position - index[last] * (dilation // common), period)
         inside &= scalar.within(index[axis], x.shape[axis])
-        inside &= scalar.nonnegative(index[axis] * stride - start)
+        inside &= scalar.nonnegative(position * common - at[axis])
+        if x.shape[last] % period != 0:
+            inside &= scalar.nonnegative(x.shape[last] - 1 - index[last])
     return scalar.select(inside, read(x, index, inside), 0)
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import xxhash
 
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
@@ -13,6 +16,7 @@ from opweave.lowering.codegen.builder import POINTER, Reg, Word, vector_of
 # The alignment of tensors. Those that are mapped from a safetensors file may start at any byte.
 _ANYWHERE = 1
 LINE = 64  # Bytes in a cache line.
+SPARE_BYTES = 256  # As many as the widest vector of a sweep has.
 _SEQUENTIAL = 7  # LLVM's strongest memory ordering.
 
 
@@ -31,9 +35,20 @@ class Code(Arithmetic):
     def finish(self, result: Word | None = None) -> None:
         self.effect("func.return", [] if result is None else [self.word(result, self.output)])
 
-    def lane_numbers(self, element: str, lanes: int, step: int = 1) -> Reg:
-        numbers = f"dense<{[i * step for i in range(lanes)]}> : {vector_of(element, lanes)}"
-        return self.pure("arith.constant", element, lanes, [], value=mlir.attribute(numbers))
+    def numbers(self, element: str, numbers: Sequence[int]) -> Reg:
+        text = f"dense<{list(numbers)}> : {vector_of(element, len(numbers))}"
+        return self.pure("arith.constant", element, len(numbers), [], value=mlir.attribute(text))
+
+    def lane_numbers(self, element: str, lanes: int) -> Reg:
+        return self.numbers(element, range(lanes))
+
+    def bits_of(self, mask: Reg) -> Reg:
+        """An i64 with a bit for each lane."""
+        return self.pure("llvm.bitcast", f"i{mask.lanes}", 0, [mask]).to("i64", "arith.extui")
+
+    def count_bits(self, how: str, word: Reg) -> Reg:
+        """`"ctpop"` for the ones, and `"ctlz"` or `"cttz"` for the leading or trailing zeros."""
+        return self.apply(f"math.{how}", word)
 
     def first_lanes(self, count: Word, lanes: int) -> Reg:
         """A mask of the first `count` lanes, where `count` is at least 0."""
@@ -203,6 +218,23 @@ class Code(Arithmetic):
             "func.constant", signature, 0, [], value=ir.FlatSymbolRefAttr.get(name)
         )
         return self.pure("builtin.unrealized_conversion_cast", POINTER, 0, [function])
+
+    @functools.cached_property
+    def zeros(self) -> Reg:
+        """`SPARE_BYTES` of them, which a load reads where its guard is false."""
+        return self.table(bytes(SPARE_BYTES))
+
+    @functools.cached_property
+    def sink(self) -> Reg:
+        """A word for lanes that are masked off to be stored in."""
+        return self.stack(1)
+
+    def table(self, contents: bytes) -> Reg:
+        return self.global_data(f"opweave_table_{xxhash.xxh3_64_hexdigest(contents)}", contents)
+
+    def look_up(self, table: Reg, number: Word, element: str) -> Reg:
+        """Not by a subclass's `load`, since a table is no tensor."""
+        return Code.load(self, self.offset(table, number, element), element, constant=True)
 
     def global_data(self, name: str, contents: bytes, constant: bool = True) -> Reg:
         """The address of data that is defined with the first function to name it."""

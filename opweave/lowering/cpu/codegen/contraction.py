@@ -19,6 +19,7 @@ from opweave.lowering.codegen.arithmetic import memory_type
 from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.cpu.codegen.code import LINE
 from opweave.lowering.cpu.codegen.frame import Frame, sum_type
+from opweave.lowering.cpu.codegen.narrow_products import NarrowSides
 from opweave.lowering.cpu.codegen.register_tile import multiply, tallest_tile
 from opweave.lowering.cpu.codegen.tile import Tile
 from opweave.lowering.cpu.schedules.products import (
@@ -28,6 +29,7 @@ from opweave.lowering.cpu.schedules.products import (
     as_product,
     is_panel,
     lanes_of,
+    narrow,
     within_tile,
 )
 
@@ -68,7 +70,9 @@ class _Contraction:
         # Whether several register tiles read each block of the panel.
         self.tiles_share = self.row is not None and is_long(self.row.extent, self.tallest)
         self.epilogue = Step((self.row,) if self.row else (), epilogue)
-        self.cut, self.step = _depth_blocks(self.summed, schedule.depth)
+        self.terms = schedule.terms
+        self.cut, step = _depth_blocks(self.summed, schedule.depth * self.terms)
+        self.step = -(-step // self.terms) * self.terms
         self.in_blocks = self.cut > 0 or is_long(self.summed[0].extent, self.step)
         self.row_blocks = Loop.named("rows", dims.ceil_divide(product.rows, schedule.rows))
         self.top = Loop.named("top", schedule.rows)
@@ -116,9 +120,17 @@ class _Contraction:
         ahead = self._prefetcher(ranges)
         product = self.product if self.direct else self._pack(ranges)
         in_order = self.packed or not self.direct
-        if in_order and is_long(extent_of([*self.summed, self.tile.lane]), UNCACHED):
+        if (
+            in_order
+            and self.terms == 1
+            and is_long(extent_of([*self.summed, self.tile.lane]), UNCACHED)
+        ):
             product = replace(product, ahead=FROM_CACHE if self.tiles_share else FROM_MEMORY)
-        multiply(self.tile, product, ranges, accumulate, ahead, finish)
+        if len(self.summed) == 1 and narrow(product.scalars) is not None:
+            sides = NarrowSides(self.tile, product, ranges, self.step, self.terms)
+            multiply(self.tile, sides.product, sides.ranges, accumulate, ahead, sides.copy, finish)
+        else:
+            multiply(self.tile, product, ranges, accumulate, ahead, after_tile=finish)
 
     def _pack(self, ranges: dict[Loop, tuple[Word, Word]]) -> Product:
         """Copies this block of the panel, computing what it needs, into scratch rows."""
@@ -127,6 +139,7 @@ class _Contraction:
             self.summed[self.cut],
             self.summed[self.cut + 1 :],
         )
+        vectors = vectors.args[0] if self.terms > 1 else vectors
         panel = Memory(vectors.dtype, (1,))
         row = (cut.dim - self.front.dim) * extent_of(inside) + offset_of(inside)
         self.frame.places[panel] = self.tile.rows(
@@ -153,7 +166,7 @@ class _Contraction:
         length = (high - low) * frame.size(extent_of(self.summed[self.cut + 1 :])) * row_bytes
         top, bottom = ranges[self.row]
         tiles = code.maximum((bottom - top + self.tallest - 1) // self.tallest, 1)
-        pace = code.minimum((row_bytes + tiles - 1) // tiles, LINE)
+        pace = code.minimum((row_bytes * self.terms + tiles - 1) // tiles, LINE)
         cursor = code.variable(code.offset(start, length, "i8"))
 
         def fetch() -> None:

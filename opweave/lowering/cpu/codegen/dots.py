@@ -1,7 +1,8 @@
-"""`scalar.dot` in the instructions that a CPU has: four products of bytes, added to each lane."""
+"""The instructions that add several products to each lane: four of bytes, or two of bf16s."""
 
 from opweave.lowering.codegen.builder import Reg
 from opweave.lowering.cpu.codegen.code import Code
+from opweave.lowering.cpu.codegen.shuffles import joined
 from opweave.passes.weights.panels import EACH_BYTE
 from opweave.runtime.cpu.machine import Machine
 
@@ -53,7 +54,14 @@ def dot(code: Code, machine: Machine, total: Reg, unsigned: Reg, signed: Reg, sm
         )
         if part := _in_register(code, machine, a, b, c, small):
             parts.append(part)
-    while len(parts) > 1:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [code.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
-    return parts[0] if parts else _by_shifts(code, total, unsigned, signed)
+    return joined(parts) if parts else _by_shifts(code, total, unsigned, signed)
+
+
+def dot_of_halves(code: Code, total: Reg, a: Reg, b: Reg) -> Reg:
+    """`total` plus the products of the two bf16s in each word, for a CPU with AVX512-BF16."""
+    parts = []
+    for first in range(0, total.lanes, 16):
+        so_far, *words = (code.shuffle(x, x, range(first, first + 16)) for x in (total, a, b))
+        halves = (code.pure("vector.bitcast", "bf16", 32, [x]) for x in words)
+        parts.append(code.computed("llvm.x86.avx512bf16.dpbf16ps.512", "f32", 16, so_far, *halves))
+    return joined(parts)

@@ -5,26 +5,32 @@ A kernel is `void kernel(i64 *args, i64 begin, i64 end, void *scratch)`. It runs
 the inputs and outputs, then the dims.
 """
 
+import copy
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from opweave import dims
+from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Loop, Memory, Scalar
 from opweave.dims import Atom, Size
 from opweave.kernel.stages import Kernel, Stage, extent_of
 from opweave.kernel.steps import is_long
 from opweave.lowering.codegen.arithmetic import combine, memory_type
-from opweave.lowering.codegen.builder import POINTER, Reg, Word, bytes_of
+from opweave.lowering.codegen.builder import POINTER, Reg, Variable, Word, bytes_of
 from opweave.lowering.cpu.codegen.code import LINE, Code
 from opweave.lowering.cpu.codegen.evaluator import Evaluator, Lanes, Place
 from opweave.lowering.cpu.codegen.transpose import TRANSPOSE
+from opweave.lowering.cpu.schedules.accesses import is_short
+from opweave.lowering.schedules import by_size
 from opweave.runtime.cpu.machine import Machine
 from opweave.runtime.plan import CpuKernel
 
 KERNEL_INPUTS = (POINTER, "i64", "i64", POINTER)
 STACK_BYTES = 2**14  # Temporaries up to this size are on the stack.
+MOST_UNROLLED = 160  # Nodes.
 EXACT_TERMS = 256  # How many f32 terms may be added in a row before their error shows.
 
 Ranges = Mapping[Loop, tuple[Word, Word]]
@@ -53,27 +59,33 @@ class Frame:
             for i, name in enumerate(kernel.sizes)
         }
         self.held: dict[Memory, Reg] = {}
+        self.at_most: dict[Size, int] = {}  # What is known of symbolic sizes in this branch.
         self.task_count: Size = 1
         self.scratch_bytes: Size = 0
         self.failure = code.variable(0)
-        self._add_spares()
-
-    def _add_spares(self) -> None:
-        """A load whose guard is false reads the first element, which an empty tensor lacks."""
-        stages = self.kernel.stages
-        guarded = ((x.detail, extent_of(s.loops)) for s in stages for x in s.loads() if x.args)
-        for memory, points in dict.fromkeys(guarded):
-            # A size that divides the number of points is not 0 when there is one.
-            if any(not isinstance(n, int) and dims.divide(points, n)[1] != 0 for n in memory.shape):
-                self.code.store(0, spare := self.scratch(1, "i64"))
-                self.places[memory] = replace(self.places[memory], spare=spare)
 
     def at(self, lanes: Lanes = Lanes()) -> Evaluator:  # noqa: B008
         """An evaluator for the point that the open loops are at."""
         return Evaluator(self.code, dict(self.values), self.places, lanes, self.held, self.machine)
 
+    def either(self, size: Size, limit: int) -> Iterator[tuple[Self, bool]]:
+        """A frame for the calls in which `size` is over `limit`, and one for the others."""
+        long, short = copy.copy(self), copy.copy(self)
+        for frame in (long, short):
+            frame.places, frame.values, frame.held = dict(self.places), dict(self.values), {}
+        short.at_most = self.at_most | {size: limit}
+        with self.code.when(self.code.word(self.size(size)) > limit) as otherwise:
+            yield long, True
+        with otherwise():
+            yield short, False
+        self.task_count = by_size(size, limit, short.task_count, long.task_count)
+        self.scratch_bytes = by_size(size, limit, short.scratch_bytes, long.scratch_bytes)
+
     def size(self, size: Size) -> Any:
-        return self.at().index(size)
+        return Evaluator(self.code, self.values).index(size)
+
+    def is_long(self, size: Size, limit: int) -> bool:
+        return is_long(self.at_most.get(size, size), limit)
 
     def scratch(self, count: Size, element: str) -> Reg:
         """Memory for the running thread alone."""
@@ -86,8 +98,9 @@ class Frame:
         self.scratch_bytes += lines * LINE
         return start
 
-    def transpose(self, *arguments: Word) -> None:
-        self.code.call(TRANSPOSE, *arguments)
+    def transpose(self, size: int, *arguments: Word) -> None:
+        """For elements of `size` bytes."""
+        self.code.call(f"{TRANSPOSE}{size}", *arguments)
 
     @contextmanager
     def tasks(self, loops: Sequence[Loop]) -> Iterator[None]:
@@ -100,12 +113,22 @@ class Frame:
                         fails = self.at().fails(holds)
                         self.failure.set(code.select(fails, number + 1, 0))
                         checked.enter_context(code.when(~fails))
-            with code.loop(self.begin, self.end) as task:
-                for loop in reversed(loops[1:]):
-                    extent = code.maximum(self.size(loop.extent), 1)
-                    task, self.values[loop] = task // extent, task % extent
-                self.values.update(dict.fromkeys(loops[:1], task))
-                yield
+            self.values |= {loop: 0 for loop in loops if loop.extent == 1}
+            nest = [loop for loop in loops if loop.extent != 1]
+            before: Word = 0  # The points of the loops so far that come before the one at hand.
+            for depth, loop in enumerate(nest):
+                extent = self.size(loop.extent)
+                each = code.maximum(self.size(extent_of(nest[depth + 1 :])), 1)
+                start, stop = self.begin // each, (self.end + each - 1) // each
+                if depth:
+                    before = before * extent
+                    start, stop = (
+                        code.maximum(start - before, 0),
+                        code.minimum(stop - before, extent),
+                    )
+                self.values[loop] = checked.enter_context(code.loop(start, stop))
+                before = before + self.values[loop]
+            yield
 
     def range_of(self, loop: Loop, ranges: Ranges) -> tuple[Any, Any]:
         return ranges.get(loop) or (0, self.size(loop.extent))
@@ -117,18 +140,44 @@ class Frame:
                 self.values[loop] = nest.enter_context(self.code.loop(*self.range_of(loop, ranges)))
             yield
 
+    def points(
+        self, loops: Sequence[Loop], ranges: Ranges, stages: Sequence[Stage]
+    ) -> Iterator[None]:
+        """As `loops`, but the last few are unrolled if they are short, and `stages` are small."""
+        size, count = sum(len(stage.nodes) for stage in stages), len(loops)
+        while count and loops[count - 1] not in ranges and is_short(loops[count - 1]):
+            if (size := size * int(loops[count - 1].extent)) > MOST_UNROLLED:
+                break
+            count -= 1
+        with self.loops(loops[:count], ranges):
+            for point in itertools.product(*(range(int(loop.extent)) for loop in loops[count:])):
+                self.values.update(zip(loops[count:], point, strict=True))
+                yield
+
     def vectors(
-        self, loop: Loop, start: Word, stop: Word, width: int, whole: bool
+        self,
+        loop: Loop,
+        start: Word,
+        stop: Word,
+        width: int,
+        whole: bool,
+        aligned: bool = True,
+        narrow_tail: bool = False,
     ) -> Iterator[Lanes]:
-        """Opens a loop over full vectors, and then unless the range is `whole`, a masked tail."""
+        """Opens a loop over full vectors, and then unless the range is `whole`, a masked tail.
+
+        A `narrow_tail` goes a register at a time, which suits a length that is not known.
+        """
         code = self.code
         full = stop if whole else stop - (stop - start) % width
-        if not (isinstance(full, int) and isinstance(start, int) and full == start):
+        full = full if whole or self.is_long(loop.extent, width) else start
+        if not (full is start or (isinstance(full, int) and full == start)):
             with code.loop(start, full, width) as self.values[loop]:
-                yield Lanes(loop, width)
+                yield Lanes(loop, width, None, aligned)
         if not whole:
+            width = min(width, self.machine.lanes) if narrow_tail else width
             with code.loop(full, stop, width) as self.values[loop]:
-                yield Lanes(loop, width, code.first_lanes(stop - self.values[loop], width))
+                yield Lanes(loop, width, code.first_lanes(stop - self.values[loop], width), aligned)
 
     def check(self, at: Evaluator, stage: Stage) -> None:
         """Notes a check that fails at one point. `tasks` makes those that depend on no loop."""
@@ -137,23 +186,22 @@ class Frame:
                 self.failure.set(self.code.select(at.fails(holds), number + 1, self.failure.get()))
 
     def evaluate(
-        self, at: Evaluator, stages: Sequence[Stage], totals: Mapping[Memory, Any]
+        self,
+        at: Evaluator,
+        stages: Sequence[Stage],
+        totals: Mapping[Memory, Variable],
+        may_skip: bool = True,
     ) -> None:
-        """Runs stages at one point. Reads come before writes, so outputs may be inputs."""
-        code = self.code
+        """Runs stages at one point. Reads come before writes, so outputs may be inputs.
+
+        If it `may_skip`, a term of a reduction that lies in a padding is not computed.
+        """
         for stage in stages:
             self.check(at, stage)
             if stage.kind != "reduce":
                 at.held[stage.target] = at.scalar(stage.value)
                 continue
-            before = totals[stage.target].get()
-            if stage.is_contraction:
-                a, b = map(at.scalar, stage.value.args)
-                after = code.multiply_add(a, b, before)
-            else:
-                after = combine(stage.combine, before, at.scalar(stage.value))
-            mask = at.lanes.mask if at.lanes.loop in stage.inner else None
-            totals[stage.target].set(code.select(mask, after, before) if mask else after)
+            self._accumulate(at, stage, totals[stage.target], may_skip)
         for stage in stages:
             place = self.places.get(stage.target)
             if place and stage.kind in ("map", "scatter", "sequence"):
@@ -164,6 +212,26 @@ class Frame:
                 if stage.combine:
                     value = combine(stage.combine, at.read(place, offset), value)
                 at.write(place, offset, value)
+
+    def _accumulate(self, at: Evaluator, stage: Stage, total: Variable, may_skip: bool) -> None:
+        code, value = self.code, stage.value
+        if may_skip and value.op == "arith.select" and value.args[2] is stage.neutral:
+            inside = value.args[0]
+            is_by_position = not any(node.op == "load" for node in scalar.walk([inside]))
+            if is_by_position and at.lanes.loop not in inside.loops:
+                with code.when(known := at.scalar(inside)):
+                    at.known[inside] = code.word(1, "i1")
+                    self._accumulate(at, replace(stage, value=value.args[1]), total, may_skip)
+                at.known[inside] = known
+                return
+        before = total.get()
+        if stage.is_contraction:
+            a, b = map(at.scalar, value.args)
+            after = code.multiply_add(a, b, before)
+        else:
+            after = combine(stage.combine, before, at.scalar(value))
+        mask = at.lanes.mask if at.lanes.loop in stage.inner else None
+        total.set(code.select(mask, after, before) if mask else after)
 
     def finish(self) -> CpuKernel:
         if any(stage.checks for stage in self.kernel.stages):

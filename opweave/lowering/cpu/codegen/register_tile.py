@@ -12,8 +12,15 @@ from opweave.lowering.codegen.arithmetic import combine, register_type
 from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.cpu.codegen.evaluator import Lanes
 from opweave.lowering.cpu.codegen.frame import Ranges
+from opweave.lowering.cpu.codegen.narrow_products import multiply_add
 from opweave.lowering.cpu.codegen.tile import Tile
-from opweave.lowering.cpu.schedules.products import Product, lanes_of, most_rows, within_tile
+from opweave.lowering.cpu.schedules.products import (
+    Product,
+    heights_of,
+    lanes_of,
+    most_rows,
+    within_tile,
+)
 
 
 def tallest_tile(tile: Tile, stage: Stage) -> int:
@@ -27,7 +34,8 @@ def multiply(
     ranges: Ranges,
     accumulate: Reg | bool = False,
     each_step: Callable[[], None] = lambda: None,
-    each_tile: Callable[[Word, Word], None] = lambda start, stop: None,
+    before_tile: Callable[[Word, Word], None] = lambda start, stop: None,
+    after_tile: Callable[[Word, Word], None] = lambda start, stop: None,
 ) -> None:
     """Writes the product over `ranges` to the stage's temporary, or adds it if `accumulate`."""
     frame, code, row = tile.frame, tile.code, product.row
@@ -42,7 +50,7 @@ def multiply(
     ):
         heights = [tallest, row.extent % tallest or tallest]  # Blocks of rows are whole tiles.
     else:
-        heights = [tallest, (tallest + 1) // 2, 1]
+        heights = heights_of(tallest)
     heights = sorted(set(heights), reverse=True)
 
     def choose(start: Any, options: list[int]) -> None:
@@ -56,8 +64,9 @@ def multiply(
             choose(start, options[1:])
 
     with code.loop(low, high, tallest) as start:
+        before_tile(start, stop := code.minimum(start + tallest, high))
         choose(start, heights)
-        each_tile(start, code.minimum(start + tallest, high))
+        after_tile(start, stop)
 
 
 def _register_tile(
@@ -81,7 +90,12 @@ def _register_tile(
     ]
     # LLVM lifts an epilogue's constants out of every loop, and would spill accumulators for them.
     code.clobber(frame.machine.vector_registers)
-    totals = [[code.variable(0, element, width) for _ in columns] for _ in rows]
+    initial: list[Word] = []
+    for column in columns:
+        frame.values[tile.lane] = first + column
+        point = frame.at(Lanes(tile.lane, width))
+        initial.append(0 if product.initial is None else point.scalar(product.initial))
+    totals = [[code.variable(x, element, width) for x in initial] for _ in rows]
     vectors, own = product.vectors, tile.lane
     is_temporary = vectors.op == "load" and vectors.detail not in frame.kernel.inputs
     if not is_temporary:
@@ -105,7 +119,7 @@ def _register_tile(
             frame.values.update({product.row: position} if product.row else {})
             factor = code.spread(frame.at().scalar(product.scalars), width)
             for vector, total in zip(loaded, sums, strict=True):
-                total.set(code.multiply_add(factor, vector, total.get()))
+                total.set(multiply_add(frame, product, factor, vector, total.get()))
     place = frame.places[stage.target]
     offset = place.offset
     assert offset is not None

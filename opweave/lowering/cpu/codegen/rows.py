@@ -13,8 +13,8 @@ from opweave.lowering.codegen.arithmetic import combine, memory_type
 from opweave.lowering.codegen.builder import Variable, bytes_of
 from opweave.lowering.cpu.codegen.evaluator import Place
 from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, Frame
-from opweave.lowering.cpu.schedules.lanes import outer_loops, vector_width
-from opweave.lowering.cpu.schedules.sweeps import Rows
+from opweave.lowering.cpu.schedules.accesses import vector_width
+from opweave.lowering.cpu.schedules.sweeps import Rows, outer_loops
 
 CACHED_BYTES = 2**20  # A kernel that moves less finds its data in cache.
 
@@ -54,6 +54,7 @@ def _streams(
         not outer
         or sum(bool(s.loops) for s in steps) < 2
         or not is_long(kernel.bytes, CACHED_BYTES)
+        or not frame.is_long(lane.extent, frame.machine.lanes)
     ):
         return []
     found: dict[tuple[Memory, Size], None] = {}
@@ -72,21 +73,21 @@ def _streams(
 
 
 def _sweep(frame: Frame, step: Step, schedule: Rows, ahead: Sequence[tuple[Place, Size]]) -> None:
-    code, lane, most = frame.code, schedule.lanes, schedule.registers * frame.machine.lanes
-    width = min(vector_width(step.stages, frame.machine, lane.extent), most)
+    code, lane = frame.code, schedule.lanes
+    width = min(vector_width(step.stages, frame.machine, lane, lane.extent), schedule.width)
     reductions = [stage for stage in step.stages if stage.kind == "reduce"]
     initial = {s.target: frame.at().scalar(s.neutral) for s in reductions}
     totals = {target: code.variable(value, lanes=width) for target, value in initial.items()}
     # A long f32 sum is moved into an f64 one every so often.
     run = EXACT_TERMS * width // 4
-    long = is_long(extent_of(step.loops), run)
+    long = frame.is_long(extent_of(step.loops), run)
     exact: dict[object, Variable] = {
         stage.target: code.variable(0, "f64", width)
         for stage in reductions
         if long and stage.combine == "arith.addf" and totals[stage.target].element == "f32"
     }
     extent, whole = frame.size(lane.extent), is_multiple(lane.extent, width)
-    in_runs = exact and is_long(lane.extent, run)
+    in_runs = exact and frame.is_long(lane.extent, run)
     with frame.loops([loop for loop in step.loops if loop is not lane], {}):
         with code.loop(0, extent if in_runs else 1, run) as start:
             stop = code.minimum(start + run, extent) if in_runs else extent

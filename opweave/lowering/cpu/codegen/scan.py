@@ -6,7 +6,6 @@ from opweave.lowering.codegen.builder import Reg
 from opweave.lowering.cpu.codegen.evaluator import Evaluator
 from opweave.lowering.cpu.codegen.frame import Frame
 from opweave.lowering.cpu.codegen.tile import Tile
-from opweave.lowering.cpu.schedules.lanes import vector_width
 from opweave.lowering.cpu.schedules.scans import Scan
 
 
@@ -26,17 +25,26 @@ def emit_scan(frame: Frame, schedule: Scan) -> None:
         result = (before if stage.exclusive else after).to(element, "arith.truncf")
         at.write(frame.places[stage.target], stage.offset, result)
 
-    if lane is None or lane in outer:
-        tile = lane and Tile(frame, lane, vector_width([stage], frame.machine, lane.extent))
-        with frame.tasks(
-            [*(loop for loop in outer if loop is not lane), *([tile.blocks] if tile else [])]
-        ):
-            for lanes in tile.vectors(tile.block) if tile else [frame.at().lanes]:
-                total = code.variable(neutral, lanes=lanes.width)
-                with frame.loops(stage.inner, {}):
-                    at, before = frame.at(lanes), total.get()
-                    total.set(combine(how, before, term(at)))
-                    store(at, before, total.get())
+    def step(at: Evaluator, before: Reg) -> Reg:
+        store(at, before, after := combine(how, before, term(at)))
+        return after
+
+    if lane is None:
+        with frame.tasks(outer):
+            total = code.variable(neutral)
+            with frame.loops(stage.inner, {}):
+                total.set(step(frame.at(), total.get()))
+        return
+    if schedule.block:
+        tile = Tile(frame, lane, schedule.block, narrow_tails=True)
+        width, totals = tile.width_for([stage]), tile.rows(1, 0, wide)
+        assert totals.offset is not None
+        with frame.tasks([*(loop for loop in outer if loop is not lane), tile.blocks]):
+            for lanes in tile.vectors(width):
+                frame.at(lanes).write(totals, totals.offset, neutral)
+            with frame.loops(stage.inner, {}):
+                for at in map(frame.at, tile.vectors(width)):
+                    at.write(totals, totals.offset, step(at, at.read(totals, totals.offset)))
         return
     width = frame.machine.lanes
     with frame.tasks(outer):

@@ -15,12 +15,23 @@ from opweave.kernel.loops import stride
 from opweave.kernel.stages import Stage, extent_of, offset_of
 from opweave.kernel.steps import Step, is_long, is_multiple, last_reads, steps_of
 from opweave.lowering.codegen.arithmetic import combine
-from opweave.lowering.codegen.builder import Reg, Word
+from opweave.lowering.codegen.builder import Reg, Word, bytes_of
 from opweave.lowering.cpu.codegen.evaluator import Lanes, Place
-from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, Frame, Ranges, sum_type
-from opweave.lowering.cpu.schedules.lanes import is_transposed, outer_loops, vector_width
+from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, MOST_UNROLLED, Frame, Ranges, sum_type
+from opweave.lowering.cpu.schedules.accesses import (
+    accesses_of,
+    is_interleaved,
+    is_transposed,
+    vector_width,
+)
 from opweave.lowering.cpu.schedules.products import DEPTH, tiles_of
-from opweave.lowering.cpu.schedules.sweeps import STAGED_ROWS, Scalars, Tiles
+from opweave.lowering.cpu.schedules.sweeps import (
+    STAGED_ROWS,
+    Scalars,
+    Tiles,
+    outer_loops,
+    with_lanes,
+)
 
 STREAMS = 8  # Rows that a wide tile reads side by side: as many as prefetchers follow well.
 
@@ -28,7 +39,8 @@ STREAMS = 8  # Rows that a wide tile reads side by side: as many as prefetchers 
 class Tile:
     """`lane` runs over `block` positions for each step of `blocks`, a loop of the tasks."""
 
-    def __init__(self, frame: Frame, lane: Loop, block: int) -> None:
+    def __init__(self, frame: Frame, lane: Loop, block: int, narrow_tails: bool = False) -> None:
+        self.narrow_tails = narrow_tails and not isinstance(lane.extent, int)
         self.frame, self.code, self.lane, self.block = frame, frame.code, lane, block
         self.blocks, self.first = tiles_of(lane, block)
         self.widest_read = block  # The lanes of a row that are read together, at most.
@@ -68,8 +80,10 @@ class Tile:
     def vectors(self, width: int) -> Iterator[Lanes]:
         start, stop = self.span()
         whole = is_multiple(self.lane.extent, width)
-        if width < self.block:
-            yield from self.frame.vectors(self.lane, start, stop, width, whole)
+        if width < self.block or (self.narrow_tails and width > self.frame.machine.lanes):
+            yield from self.frame.vectors(
+                self.lane, start, stop, width, whole, narrow_tail=self.narrow_tails
+            )
         else:
             self.frame.values[self.lane] = start
             yield Lanes(
@@ -77,7 +91,10 @@ class Tile:
             )
 
     def width_for(self, stages: Sequence[Stage]) -> int:
-        return min(vector_width(stages, self.frame.machine, self.block), self.block & -self.block)
+        return min(
+            vector_width(stages, self.frame.machine, self.lane, self.block),
+            self.block & -self.block,
+        )
 
     def sweep(self, step: Step, ranges: Ranges) -> None:
         """Runs a step's stages over its loops. The last one goes in passes of a few rows."""
@@ -156,6 +173,8 @@ class Tile:
             self.frame,
             [stage for stage in step.stages if stage.kind == "reduce"],
         )
+        if not reductions and self._is_interleaved(step, loops, ranges):
+            return self._interleave(step, loops, ranges, width)
         if not reductions:  # Nothing is carried from row to row, so memory is walked in order.
             with frame.loops(loops, ranges):
                 for lanes in self.vectors(width):
@@ -163,10 +182,10 @@ class Tile:
             return
         for lanes in self.vectors(width):
             totals = {
-                s.target: self.code.variable(frame.at().scalar(s.neutral), lanes=width)
+                s.target: self.code.variable(frame.at().scalar(s.neutral), lanes=lanes.width)
                 for s in reductions
             }
-            with frame.loops(loops, ranges):
+            for _ in frame.points(loops, ranges, step.stages):
                 frame.evaluate(frame.at(lanes), step.stages, totals)
             at = frame.at(lanes)
             for stage in reductions:
@@ -179,23 +198,42 @@ class Tile:
                     total = combine(stage.combine, before, total.to(before.element, "arith.extf"))
                 at.write(place, place.offset, total)
 
+    def _is_interleaved(self, step: Step, loops: Sequence[Loop], ranges: Ranges) -> bool:
+        if not loops or loops[-1] in ranges or any(stage.inner for stage in step.stages):
+            return False
+        accesses = accesses_of(self.frame.kernel, step.stages)
+        is_small = sum(len(stage.nodes) for stage in step.stages) < MOST_UNROLLED
+        return is_small and any(is_interleaved(x, self.lane, loops[-1]) for x in accesses)
+
+    def _interleave(self, step: Step, loops: Sequence[Loop], ranges: Ranges, width: int) -> None:
+        """The last loop is unrolled, so that a vector's memory is read and written at one time."""
+        frame, (*outer, row) = self.frame, loops
+        stores = [
+            (x.memory, frame.places.pop(x.memory), x.offset)
+            for x in accesses_of(frame.kernel, step.stages)
+            if x.key is x.memory
+            and is_interleaved(x, self.lane, row)
+            and not frame.kernel.is_in_place
+        ]
+        with frame.loops(outer, ranges):
+            for lanes in self.vectors(width):
+                points = []
+                for position in range(int(row.extent)):
+                    frame.values[row] = position
+                    points.append(frame.at(lanes))
+                    frame.evaluate(points[-1], step.stages, {})
+                for memory, place, offset in stores:
+                    points[0].write_interleaved(place, offset, [at.held[memory] for at in points])
+        frame.places |= {memory: place for memory, place, _ in stores}
+
     def _transposed(self, step: Step) -> dict[Scalar | Memory, Size]:
         """The loads and the outputs that go through a transposed copy, with their offsets."""
-        found: dict[Scalar | Memory, Size] = {}
         kernel = self.frame.kernel
-        for stage in step.stages if step.loops else ():
-            loads = [
-                load for load in stage.loads() if load.detail in kernel.inputs and not load.args
-            ]
-            found |= {load: load.indices[0] for load in loads if load.dtype.bits == 32}
-            if (
-                stage.kind == "map"
-                and stage.target in kernel.outputs
-                and stage.target.dtype.bits == 32
-            ):
-                found[stage.target] = stage.offset
         return {
-            key: at for key, at in found.items() if is_transposed(at, self.lane, step.loops[-1], 32)
+            x.key: x.offset
+            for x in (accesses_of(kernel, step.stages) if step.loops else ())
+            if is_transposed(x, self.lane, step.loops[-1])
+            and (x.memory in kernel.inputs or not kernel.is_in_place)
         }
 
     def _copy_transposed(
@@ -206,16 +244,20 @@ class Tile:
         for place, offset, rows, inward in copies:
             at = self.frame.at()
             outside = at.pointer(place, offset), at.index(cast(Size, stride(offset, self.lane)))
+            size = bytes_of(place.element)
             if inward:
-                self.frame.transpose(*outside, rows, self.block, last - first, stop - start)
+                self.frame.transpose(size, *outside, rows, self.block, last - first, stop - start)
             else:
-                self.frame.transpose(rows, self.block, *outside, stop - start, last - first)
+                self.frame.transpose(size, rows, self.block, *outside, stop - start, last - first)
 
 
 def emit_tiles(frame: Frame, schedule: Tiles) -> None:
-    lane = schedule.lanes
+    frame.kernel, lane = with_lanes(frame.kernel, schedule.lanes)
     others = [loop for loop in outer_loops(frame.kernel) if loop not in (lane, schedule.across)]
-    steps, tile = steps_of(frame.kernel.stages, [*others, lane]), Tile(frame, lane, schedule.block)
+    steps, tile = (
+        steps_of(frame.kernel.stages, [*others, lane]),
+        Tile(frame, lane, schedule.block, narrow_tails=True),
+    )
     tile.keep_temporaries(steps)
     with frame.tasks([*others, tile.blocks]):
         for step in steps:

@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from opweave.dialect.mlir import ir
+from opweave.kernel.sharing import share_kernels
 from opweave.kernel.stages import Kernel
-from opweave.lowering.backend import Backend
+from opweave.lowering.backend import Backend, with_sizes
 from opweave.lowering.cpu.codegen.code import llvm_ir
 from opweave.lowering.cpu.host.entry import emit_host
+from opweave.lowering.schedules import forced
 from opweave.runtime.cpu.machine import Machine
 from opweave.runtime.plan import CpuKernel, Plan, Program
 
@@ -35,7 +37,9 @@ class HostBackend(Backend[Machine, CpuKernel]):
             emit_host(module, plan, codes, self.timed and plan is plans[0])
 
     def assemble(self, kernels: Mapping[str, Kernel], plans: Sequence[Plan]) -> Program:
-        compiled, unit = self.compile_kernels(kernels), ir.Module.create()
+        shared, unit = {} if forced.get() else share_kernels(kernels), ir.Module.create()
+        compiled = self.compile_kernels({**kernels, **{k: x.kernel for k, x in shared.items()}})
+        compiled |= {k: with_sizes(compiled[k], [*x.values.values()]) for k, x in shared.items()}
         codes = {name: found.code for name, found in compiled.items()}
         self.emit_plans(unit, plans, codes, kernels)
         images = {code.symbol: code.image for code in codes.values()}

@@ -166,7 +166,7 @@ class Host:
         code, kernel = self.code, self.kernels[step.kernel]
         values = [
             *map(self.address, step.memories),
-            *(self.size(dims.symbol(n)) for n in kernel.sizes),
+            *(self.size(dims.as_size(n)) for n in kernel.sizes),
         ]
         for word, value in enumerate([0, *values] if step.failures else values, not step.failures):
             code.set_field(self.args, int(word), value)

@@ -11,9 +11,9 @@ from typing import Any
 from opweave import dims
 from opweave.dims import Size
 from opweave.lowering.codegen.builder import Reg, Word, bytes_of
-from opweave.lowering.cpu.codegen.code import LINE, Code
+from opweave.lowering.cpu.codegen.code import LINE, SPARE_BYTES, Code
 from opweave.lowering.cpu.codegen.frame import Frame
-from opweave.lowering.cpu.codegen.transpose import transpose
+from opweave.lowering.cpu.codegen.transpose import ELEMENTS, side_of, transpose
 
 DISTANCE, VERDICT = -1, -2
 GAP = 4 * LINE  # Unset bytes after each tensor and temporary: the widest vector.
@@ -64,9 +64,17 @@ class _WatchedCode(Code):
 class WatchedFrame(Frame):
     code_type = _WatchedCode
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        code = self.code  # Its spare memory needs a shadow too.
+        code.zeros, code.sink = self.scratch(SPARE_BYTES, "i8"), self.scratch(1, "i64")
+        code.store(code.constant(0, "i8", SPARE_BYTES), code.zeros)
+
     def scratch(self, count: Size, element: str) -> Reg:
         """Never on the stack, which has no shadow."""
         return self.take_scratch(dims.ceil_divide(count * bytes_of(element) + GAP, LINE))
 
-    def transpose(self, *arguments: Word) -> None:
-        transpose(self.code, self.machine.lanes, [*map(self.code.word, arguments)])
+    def transpose(self, size: int, *arguments: Word) -> None:
+        side = side_of(element := ELEMENTS[size], self.machine)
+        square = self.scratch(side * side, element)
+        transpose(self.code, element, side, square, [*map(self.code.word, arguments)])

@@ -5,19 +5,23 @@ tile is wide. The other operand, the *scalars*, is broadcast an element at a tim
 """
 
 import functools
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from opweave import dims
 from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Loop, Rewriter, Scalar
 from opweave.dims import Size
+from opweave.dtypes import DType
 from opweave.kernel.loops import merge_loops, stride
 from opweave.kernel.stages import Kernel, Stage, extent_of
 from opweave.kernel.steps import is_long
-from opweave.lowering.cpu.schedules.lanes import ASSUMED_DIM, GATHER, is_transposed
-from opweave.lowering.schedules import Schedule, misfit, points
+from opweave.lowering.cpu.schedules.accesses import Access, is_transposed, vector_width
+from opweave.lowering.cpu.schedules.costs import Calls, Count, CpuSchedule, Work
+from opweave.lowering.cpu.schedules.counting import Counter
+from opweave.lowering.schedules import misfit
 from opweave.passes.weights.prepare import PANEL_COLUMNS
 from opweave.runtime.cpu.machine import Machine
 
@@ -25,7 +29,6 @@ DEPTH = 512  # The rows of a panel that stay in cache, and the f32 terms that ar
 MOST_ROWS = 12  # Of a register tile. Each needs an address of its own.
 MOST_BLOCK_ROWS = 1024
 FEWEST_TASKS = 8
-TURNED, NARROW_GATHER = 11, 43  # The costs of a vector that is transposed, or gathered in bytes.
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Product:
     vectors: Scalar
     row: Loop | None
     ahead: int = 0  # If `vectors` reads one panel in order, how many bytes ahead to prefetch it.
+    terms: int = 1  # How many terms of the sum each element of the two sides holds.
+    initial: Scalar | None = None  # What the sums start from, if not 0.
 
     @property
     def rows(self) -> Size:
@@ -50,6 +55,24 @@ class Product:
     @functools.cached_property
     def loads(self) -> list[Scalar]:
         return [node for node in scalar.walk([self.vectors]) if node.op == "load"]
+
+
+def narrow(side: Scalar) -> Scalar | None:
+    """What a side of a product is, before it is widened to the dtype of the sum."""
+    return side.args[0] if side.op in ("arith.extf", "arith.extsi", "arith.extui") else None
+
+
+def terms_at_once(product: Product, machine: Machine) -> int:
+    """How many of the terms for each lane the CPU's dot-product instructions can take."""
+    sides = [x.dtype for x in map(narrow, (product.scalars, product.vectors)) if x is not None]
+    total = product.stage.target.dtype
+    if len(product.stage.inner) > 1:
+        return 1
+    if sides == [DType.bfloat16] * 2 and total is DType.float32:
+        return 2 if machine.has_masks and machine.has("avx512bf16") else 1
+    is_bytes = len(sides) == 2 and DType.int8 in sides and {*sides} <= {DType.int8, DType.uint8}
+    has_dots = machine.has("avx2") or machine.has("dotprod")
+    return 4 if is_bytes and total.bits == 32 and has_dots else 1
 
 
 def _sides(stage: Stage) -> tuple[Scalar, Scalar]:
@@ -107,12 +130,18 @@ def is_panel(product: Product, width: int) -> bool:
     return stride(offsets[0], own) == 1 and isinstance(step, int) and 0 < step <= PANEL_COLUMNS
 
 
+def heights_of(tallest: int) -> list[int]:
+    """Of the register tiles for a symbolic number of rows."""
+    return sorted({tallest, (tallest + 1) // 2, 1}, reverse=True)
+
+
 @dataclass(frozen=True)
-class RegisterTiles(Schedule):
+class RegisterTiles(CpuSchedule):
     """A task has a panel that is `vectors` registers wide, and a block of `rows`.
 
-    It goes through the sum `depth` terms at a time. If it `packs`, it first copies that part of the
-    panel into scratch memory. With `rows_first`, threads share out the rows rather than the panels.
+    It goes through the sum `depth` steps at a time, each of so many `terms`. If it `packs`, it
+    first copies that part of the panel into scratch memory. With `rows_first`, threads share out
+    the rows rather than the panels.
     """
 
     vectors: int
@@ -120,74 +149,97 @@ class RegisterTiles(Schedule):
     depth: int
     packs: bool
     rows_first: bool
+    terms: int = 1
 
     @staticmethod
     def candidates(kernel: Kernel, machine: Machine) -> Iterator["RegisterTiles"]:
         if not (found := as_product(kernel)):
             return
         product = found[1]
-        first = _shares_out_rows(product)
-        for vectors, packs in itertools.product(_widths(product, machine), (False, True)):
-            rows = _block_rows(product, machine, vectors, packs)
-            yield RegisterTiles(vectors, rows, DEPTH, packs, first)
-            yield RegisterTiles(
-                vectors, 2 * most_rows(machine, vectors), DEPTH // 4, packs, not first
-            )
+        first, terms = _shares_out_rows(product), terms_at_once(product, machine)
+        for vectors in _widths(product, machine):
+            for packs, each in dict.fromkeys([(False, 1), (True, 1), (True, terms)]):
+                rows = _block_rows(product, machine, vectors, packs)
+                yield RegisterTiles(vectors, rows, DEPTH, packs, first, each)
+            rows = 2 * most_rows(machine, vectors)
+            yield RegisterTiles(vectors, rows, DEPTH // 4, vectors % 2 == 1, not first)
 
-    def cycles(self, kernel: Kernel, machine: Machine) -> float:
+    def work(self, kernel: Kernel, machine: Machine, calls: Calls) -> Work:
         found = as_product(kernel)
         assert found is not None
-        product, vectors = found[1], self.vectors
-        lanes, columns = lanes_of(machine, product.stage), product.stage.outer[-1].extent
-        rows = product.rows if isinstance(product.rows, int) and product.rows else MOST_BLOCK_ROWS
-        height, width = min(most_rows(machine, vectors), rows), lanes * vectors
-        loads = height + vectors
-        step = max(height * vectors, loads, 8) + loads / 100  # Products, loads or latency.
-        spare = (
-            -(-columns // width) * width / columns if isinstance(columns, int) and columns else 1
+        (kernel, product), vectors = found, self.vectors
+        stage, lane, width = product.stage, product.stage.outer[-1], self._width(product, machine)
+        rows, depth = np.maximum(calls(product.rows), 1), calls.points(stage.inner)
+        panels = calls.points(product.others) * -(-calls.trips(lane) // width)
+        blocks, tallest = -(-rows // self.rows), most_rows(machine, vectors)
+        work, tiles = Work(panels * blocks), -(-rows // tallest)
+        if not isinstance(product.rows, int):  # The last tile repeats rows.
+            heights, left = np.array(heights_of(tallest)[::-1]), rows - (tiles - 1) * tallest
+            rows = rows - left + heights[np.searchsorted(heights, left)]
+        steps = panels * -(-depth // self.terms)
+        # Few sums wait for one another, and without its instruction a product of bytes takes more.
+        work["product"] = (
+            steps * np.maximum(rows * vectors, 8 * tiles) * self._slowness(product, machine)
         )
-        reading = _reading(product, machine)
-        if self.packs:
-            operand = (reading + 1) / min(rows, MOST_BLOCK_ROWS)
-        elif rows <= height:  # Each element is used once, so a copy would gain nothing.
-            operand = (reading - 1 if reading < TURNED else 2 * reading) / height
-        else:
-            operand = 2 * (reading - is_panel(product, width)) / height
+        work["operand"] = steps * (rows + vectors * tiles)
+        passes = panels * tiles * -(-depth // (self.depth * self.terms))
+        work["tile"], work["task"] = passes, work.tasks
+        work["access"] = 3 * passes * rows / tiles * vectors
+        work["row"] = panels * tiles * depth / calls.trips(stage.inner[-1]) * 4
+        counter, nest = Counter(kernel, machine, calls, work), stage.outer[:-1]
+        epilogue = kernel.stages[1:]
+        counter.sweep(epilogue, nest, lane, vector_width(epilogue, machine, lane, width), width)
+        self._count_vectors(counter, product, panels * depth, blocks, tiles)
         best = _block_rows(product, machine, vectors, self.packs)
-        each = (step / (height * vectors) * spare + operand) / lanes
-        return each * misfit((self.rows, best), (self.depth, DEPTH)) * points(kernel, ASSUMED_DIM)
+        work["product"] = work["product"] * misfit((self.rows, best), (self.depth, DEPTH))
+        return work
 
+    def _width(self, product: Product, machine: Machine) -> int:
+        return self.vectors * lanes_of(machine, product.stage)
 
-def _reading(product: Product, machine: Machine) -> float:
-    """The cost of one vector of the operand, where it lies."""
-    lane, depth = product.stage.outer[-1], product.stage.inner[-1]
-    is_packed = is_panel(product, lanes_of(machine, product.stage))
+    def _slowness(self, product: Product, machine: Machine) -> int:
+        if self.terms == 4:
+            return 1 if machine.has("avx512vnni") or machine.has("avxvnni") else 4
+        return 1 if product.stage.target.dtype.is_float() else 2
 
-    def access(offset: Size, bits: int) -> float:
-        if is_packed or stride(offset, lane) in (0, 1):
-            return 1
-        if is_transposed(offset, lane, depth, bits):
-            return TURNED
-        return TURNED if bits > 32 else GATHER if bits == 32 else NARROW_GATHER
-
-    others = len(scalar.walk([product.vectors])) - len(product.loads)
-    return sum(access(x.indices[0], x.dtype.bits) for x in product.loads) + others / 2
+    def _count_vectors(
+        self, counter: Counter, product: Product, steps: Count, blocks: Count, tiles: Count
+    ) -> None:
+        """Reading the operand where it lies: once for each block if it packs, or for each tile."""
+        work, machine, stage = counter.work, counter.machine, product.stage
+        lane, width = stage.outer[-1], self._width(product, machine)
+        reads = steps * (blocks if self.packs else tiles)
+        computed = sum(lane in x.loops and x.op != "load" for x in scalar.walk([product.vectors]))
+        work["vector"] += reads * self.vectors * computed
+        if self.packs:
+            work["access"] += reads * self.vectors * (2 + (self.terms > 1))
+            work["row"] += reads
+        if is_panel(product, lanes_of(machine, stage)):
+            return
+        is_cut = counter.calls.trips(lane) % width != 0
+        for access in (Access(x, x.detail, x.indices[0]) for x in product.loads):
+            if self.packs and is_transposed(access, lane, stage.inner[-1]):
+                work["turned"] += reads * width
+            elif lane in access.key.loops:  # type: ignore[union-attr]
+                counter.access(access, lane, width, reads, reads * is_cut)
+                counter.jumps(access, [*product.others, *stage.inner, lane], width, reads * width)
 
 
 def _widths(product: Product, machine: Machine) -> list[int]:
     """The widest first. A packed weight is read in whole fractions of its own panels."""
-    lanes, rows = lanes_of(machine, product.stage), product.rows
-    is_packed, widest = is_panel(product, lanes), machine.registers // 8
-    if not is_long(rows, 2) and not is_packed:
-        widest = machine.registers // 2 // max(int(rows), 1)  # Reads long runs of each row.
-    elif not is_long(rows, 1):
-        widest = min(
-            machine.registers // 2, PANEL_COLUMNS // lanes
-        )  # Reads a panel once, in order.
-    columns = product.stage.outer[-1].extent
+    lanes, rows, columns = (
+        lanes_of(machine, product.stage),
+        product.rows,
+        product.stage.outer[-1].extent,
+    )
+    is_packed, widths = is_panel(product, lanes), [*range(machine.registers // 8, 0, -1)]
+    if not isinstance(rows, int) or rows <= 2:  # Few rows read long runs, or a panel once in order.
+        half = machine.registers // 2
+        widths[:0] = [min(half, PANEL_COLUMNS // lanes)] if is_packed else [half, half // 2]
     return [
         vectors
-        for vectors in range(widest, 0, -1)
+        for vectors in dict.fromkeys(widths)
+        if is_long(columns, lanes * (vectors - 1)) or vectors == 1
         if not (
             is_packed and is_long(columns, lanes * vectors) and PANEL_COLUMNS % (lanes * vectors)
         )
@@ -211,10 +263,10 @@ def _shares_out_rows(product: Product) -> bool:
 def _block_rows(product: Product, machine: Machine, vectors: int, packs: bool) -> int:
     """Enough blocks to share out, but few if each must pack the panel again."""
     rows, tallest = product.rows, most_rows(machine, vectors)
-    if not isinstance(rows, int):
-        return tallest * 48
     panels, _ = tiles_of(product.stage.outer[-1], vectors * lanes_of(machine, product.stage))
     others, by_rows = extent_of([*product.others, panels]), _shares_out_rows(product)
+    if not isinstance(rows, int):
+        return tallest * (48 if is_long(others, FEWEST_TASKS - 1) else 16 if packs else 8)
     tiles, tasks = -(-rows // tallest) or 1, others if isinstance(others, int) else FEWEST_TASKS
     blocks = max(-(-rows // MOST_BLOCK_ROWS), 1)
     wanted, fewest_tiles = (FEWEST_TASKS, 10) if packs else (2 * FEWEST_TASKS, 2)
@@ -226,7 +278,7 @@ def _block_rows(product: Product, machine: Machine, vectors: int, packs: bool) -
 
 
 @dataclass(frozen=True)
-class QuantizedPanels(Schedule):
+class QuantizedPanels(CpuSchedule):
     """A task has one panel of quantised weights, which it decodes once for a block of `rows`."""
 
     rows: int
@@ -235,13 +287,15 @@ class QuantizedPanels(Schedule):
     def candidates(kernel: Kernel, machine: Machine) -> Iterator["QuantizedPanels"]:
         yield from map(QuantizedPanels, (128, 32, 256))
 
-    def cycles(self, kernel: Kernel, machine: Machine) -> float:
-        each = len(kernel.stages[0].nodes) / machine.lanes
-        return each * misfit((self.rows, 128)) * points(kernel, ASSUMED_DIM)
+    def work(self, kernel: Kernel, machine: Machine, calls: Calls) -> Work:
+        stage, work = kernel.stages[0], Work(calls.trips(kernel.stages[0].outer[-1]) / kernel.panel)
+        each = len(stage.nodes) / machine.lanes * misfit((self.rows, 128))
+        work["vector"] = each * calls.points(stage.loops)
+        return work
 
 
 @dataclass(frozen=True)
-class AttentionTiles(Schedule):
+class AttentionTiles(CpuSchedule):
     """A task has as many rows, which are its lanes, as fill `vectors` registers."""
 
     vectors: int
@@ -250,10 +304,13 @@ class AttentionTiles(Schedule):
     def candidates(kernel: Kernel, machine: Machine) -> Iterator["AttentionTiles"]:
         yield from map(AttentionTiles, range(machine.registers // 8, 0, -1))
 
-    def cycles(self, kernel: Kernel, machine: Machine) -> float:
-        extent, width = kernel.shared[-1].extent, lanes_of(machine, kernel.stages[0]) * self.vectors
-        rows = extent if isinstance(extent, int) and extent else 48 * ASSUMED_DIM
+    def work(self, kernel: Kernel, machine: Machine, calls: Calls) -> Work:
+        lanes, rows = lanes_of(machine, kernel.stages[0]), calls.trips(kernel.shared[-1])
+        tiles = -(-rows // (lanes * self.vectors))
+        work = Work(calls.points(kernel.shared[:-1]) * tiles)
         # A band wastes half a tile on its diagonal, which matters when there are few tiles.
-        swept = -(-rows // width) * width + (width if kernel.band else 0)
+        swept = (tiles + (kernel.band is not None)) * self.vectors / rows
         loads = {1: 1.6, 3: 1.15}.get(self.vectors, 1 + 0.4 / self.vectors)
-        return swept / rows * loads / machine.lanes * points(kernel, ASSUMED_DIM)
+        sums = sum(calls.points(stage.loops) for stage in kernel.stages if stage.is_contraction)
+        work["product"] = swept * loads * sums
+        return work

@@ -40,7 +40,8 @@ class _Sorter:
             site = frame.along(self.stage.outer, row)[0] | Site(
                 dict.fromkeys(self.stage.inner, position)
             )
-            frame.write(self.stage.target, {site.index(self.stage.offset): pair[1]})
+            with frame.when(below(position, self.stage.sorted_count)):
+                frame.write(self.stage.target, {site.index(self.stage.offset): pair[1]})
         if self.pairs:
             with otherwise():
                 frame.write(

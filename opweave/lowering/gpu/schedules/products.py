@@ -18,8 +18,8 @@ from opweave.lowering.gpu.schedules.accesses import (
     loads_of,
     typical,
 )
-from opweave.lowering.gpu.schedules.rows import BySize, Rows
-from opweave.lowering.schedules import Schedule, points
+from opweave.lowering.gpu.schedules.rows import Rows
+from opweave.lowering.schedules import BySize, Schedule, points
 from opweave.runtime.gpu.target import Target
 
 # What multiplies two tiles: plain instructions, `mma.sync`, `wgmma` or Vulkan's matrices.

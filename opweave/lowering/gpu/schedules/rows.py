@@ -18,7 +18,7 @@ from opweave.lowering.gpu.schedules.accesses import (
     typical,
     whole_run,
 )
-from opweave.lowering.schedules import Schedule, misfit, points, power_of_two
+from opweave.lowering.schedules import BySize, Schedule, misfit, points, power_of_two
 from opweave.runtime.gpu.target import Target
 
 THREADS = 256
@@ -30,19 +30,6 @@ LONG, LONGEST = 2**13, 2**18  # Rows of a symbolic length are tuned for each sid
 
 def reduced_loops(kernel: Kernel) -> tuple[Loop, ...]:
     return next(stage.inner for stage in kernel.stages if stage.inner)
-
-
-@dataclass(frozen=True)
-class BySize(Schedule):
-    """One of two schedules, chosen at each launch by whether `size` is over `limit`."""
-
-    size: Size
-    limit: int
-    short: Schedule
-    long: Schedule
-
-    def cycles(self, kernel: Kernel, target: Target) -> float:
-        return self.long.cycles(kernel, target)
 
 
 @dataclass(frozen=True)

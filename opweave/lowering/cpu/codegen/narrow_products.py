@@ -1,0 +1,121 @@
+"""The sides of a product of bytes or of bf16s, as a register tile reads them.
+
+The tile broadcasts its scalars straight from memory, so they are copied for it: widened, or as
+words that hold several terms each. The rows of a packed panel are interleaved into such words too.
+"""
+
+import functools
+import operator
+from dataclasses import replace
+
+from opweave.dialect.core import scalar
+from opweave.dialect.core.scalar import Loop, Memory
+from opweave.dtypes import DType
+from opweave.kernel.steps import is_multiple
+from opweave.lowering.codegen.arithmetic import memory_type
+from opweave.lowering.codegen.builder import Reg, Word
+from opweave.lowering.cpu.codegen.dots import dot, dot_of_halves
+from opweave.lowering.cpu.codegen.evaluator import Place
+from opweave.lowering.cpu.codegen.frame import Frame, Ranges
+from opweave.lowering.cpu.codegen.tile import Tile
+from opweave.lowering.cpu.schedules.products import MOST_ROWS, Product
+from opweave.passes.weights.panels import EACH_BYTE
+
+_SIGN = 128  # Flipping it adds as much to a signed byte, which makes it unsigned.
+
+
+def multiply_add(frame: Frame, product: Product, factor: Reg, vector: Reg, total: Reg) -> Reg:
+    if product.terms == 1:
+        return frame.code.multiply_add(factor, vector, total)
+    if product.terms == 2:
+        return dot_of_halves(frame.code, total, vector, factor)
+    sides = (vector, factor) if product.vectors.dtype is DType.uint32 else (factor, vector)
+    return dot(frame.code, frame.machine, total, *sides, small=False)
+
+
+class NarrowSides:
+    """For one block of the sum, of at most `step` terms. `product` and `ranges` read the copies."""
+
+    def __init__(self, tile: Tile, product: Product, ranges: Ranges, step: int, terms: int) -> None:
+        self.tile, self.frame, self.code = tile, tile.frame, tile.code
+        (self.summed,), self.row = product.stage.inner, product.row
+        self.start, self.stop = ranges[self.summed]
+        self.source = product.scalars.args[0] if terms > 1 else product.scalars
+        self.flips = (self.source.dtype, product.vectors.dtype) == (DType.int8, DType.int8)
+        self.top, self.words = Loop.named("first", MOST_ROWS), Loop.named("word", step // terms)
+        self.width = self.frame.machine.lanes * terms
+        self.pitch = -(-step // 64) * 64 + 16 * terms  # Rows do not meet in a set of the cache.
+        self.copies = self.frame.scratch(MOST_ROWS * self.pitch, memory_type(self.source.dtype))
+        copied = Memory(DType.int32 if terms > 1 else self.source.dtype, (1,))
+        row = self.row.dim - self.top.dim if self.row else 0
+        offset = row * (self.pitch // terms) + self.words.dim
+        self.frame.places[copied] = Place(self.copies, memory_type(copied.dtype), offset)
+        self.product = replace(product, scalars=scalar.load(copied, [offset]), terms=terms)
+        if terms == 1:
+            own = self.summed.dim - (front := Loop.named("front", self.summed.extent)).dim
+            self.frame.values[front] = self.start
+            place = replace(self.frame.places[copied], offset=row * self.pitch + own)
+            self.frame.places[copied], self.ranges = place, ranges
+            return
+        count = (self.stop - self.start + terms - 1) // terms
+        self.ranges = {**ranges, self.words: (0, count)}
+        self._interleave(product, step, terms, count)
+
+    def _interleave(self, product: Product, step: int, terms: int, count: Word) -> None:
+        frame, code, tile, lanes = self.frame, self.code, self.tile, self.frame.machine.lanes
+        panel = frame.places[product.vectors.detail]
+        is_unsigned = product.vectors.dtype is DType.uint8
+        words, sums = (
+            Memory(DType.uint32 if is_unsigned else DType.int32, (1,)),
+            Memory(DType.int32, (1,)),
+        )
+        frame.places[words] = tile.rows(step // terms, self.words.dim, "i32")
+        frame.places[sums] = tile.rows(1, 0, "i32")
+        totals = [code.variable(0, "i32", lanes) for _ in range(0, tile.block, lanes)]
+        first, last = tile.span()
+        with code.loop(0, count) as word:
+            for column, total in zip(range(0, tile.block, lanes), totals, strict=True):
+                parts = []
+                for term in range(terms):
+                    row = code.word(word * terms + term)
+                    # What was not packed, past the last term or the last column, counts as 0.
+                    is_real = (row < self.stop - self.start) & (code.word(first + column) < last)
+                    place = code.offset(panel.pointer, row * tile.block + column, panel.element)
+                    part = code.load(code.select(is_real, place, code.zeros), panel.element, lanes)
+                    parts.append(part.to("i32", "arith.extui") << term * 32 // terms)
+                value = functools.reduce(operator.or_, parts)
+                code.store(
+                    value,
+                    code.offset(frame.places[words].pointer, word * tile.block + column, "i32"),
+                )
+                if self.flips:
+                    ones = code.like(EACH_BYTE, value)
+                    total.set(dot(code, frame.machine, total.get(), ones, value, small=True))
+        for column, total in zip(range(0, tile.block, lanes), totals, strict=True):
+            code.store(total.get() * -_SIGN, code.offset(frame.places[sums].pointer, column, "i32"))
+        self.product = replace(
+            self.product,
+            stage=replace(
+                product.stage, inner=(self.words,), loops=(*product.stage.outer, self.words)
+            ),
+            vectors=scalar.load(words, [tile.lane.dim]),
+            initial=scalar.load(sums, [tile.lane.dim]) if self.flips else None,
+        )
+
+    def copy(self, top: Word, bottom: Word) -> None:
+        """Copies the scalars of the rows of one register tile."""
+        frame, code, width = self.frame, self.code, self.width
+        element, frame.values[self.top] = memory_type(self.source.dtype), top
+        whole = is_multiple(self.summed.extent, width) and is_multiple(
+            self.words.extent * self.product.terms, width
+        )
+        with code.loop(top, bottom) as row:
+            frame.values.update({self.row: row} if self.row else {})
+            line = code.offset(self.copies, (row - top) * self.pitch - self.start, element)
+            for lanes in frame.vectors(
+                self.summed, self.start, self.stop, width, whole, aligned=False
+            ):
+                value = code.spread(frame.at(lanes).scalar(self.source), width)
+                value = value ^ _SIGN if self.flips else value
+                value = code.select(lanes.mask, value, 0) if lanes.mask else value
+                code.store(value, code.offset(line, frame.values[self.summed], element))

@@ -1,0 +1,60 @@
+"""Where the best schedule depends on a symbolic size, picks a few, for each launch to choose."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opweave.dims import Size
+from opweave.lowering.cpu.schedules.costs import Calls
+from opweave.lowering.schedules import BySize, Schedule
+
+LIMITS = (1, 2, 4, 8, 16, 32, 64, 256, 4096)
+MOST_CHOICES = 5
+LEAST_GAIN = 1.05  # In the geometric mean over all calls, for which more code is compiled.
+
+
+@dataclass(eq=False)
+class _Region:
+    """Some of the calls. Once it is cut, it has a size, a limit and two regions."""
+
+    members: Any
+    cut: tuple[Size, int, "_Region", "_Region"] | None = None
+
+
+def choose_by_size(
+    schedules: Sequence[Schedule], costs: Any, sizes: Sequence[Size], calls: Calls
+) -> Schedule:
+    """A small decision tree over `sizes`. `costs` has a row for each schedule."""
+    logs = np.log(costs)
+
+    def loss(members: Any) -> float:
+        return float((logs @ members).min())
+
+    def cuts(region: _Region) -> Iterator[tuple[float, _Region, Size, int]]:
+        for size, limit in ((size, limit) for size in sizes for limit in LIMITS):
+            sides = (region.members & side for side in (calls(size) <= limit, calls(size) > limit))
+            yield loss(region.members) - sum(map(loss, sides)), region, size, limit
+
+    def schedule(region: _Region) -> Schedule:
+        if region.cut is None:
+            return schedules[int((logs @ region.members).argmin())]
+        size, limit, short, long = region.cut
+        return BySize(size, limit, schedule(short), schedule(long))
+
+    leaves = [whole := _Region(np.ones(logs.shape[1], bool))]
+    least = math.log(LEAST_GAIN) * logs.shape[1]
+    while len(leaves) <= MOST_CHOICES and loss(whole.members) - logs.min(0).sum() >= least:
+        gain, region, size, limit = max(
+            (x for leaf in leaves for x in cuts(leaf)), key=lambda x: x[0]
+        )
+        if gain < least:
+            break
+        short, long = (
+            _Region(region.members & ((calls(size) > limit) == x)) for x in (False, True)
+        )
+        region.cut = size, limit, short, long
+        leaves = [*(leaf for leaf in leaves if leaf is not region), short, long]
+    return schedule(whole)
