@@ -1,6 +1,7 @@
 # Each target installs what it needs into $(VENV). Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
 VENV ?= .venv
+BENCH ?= run sweep cliffs
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # pip compiles what it copies, but not an editable install.
@@ -24,7 +25,7 @@ lint: $(VENV)/.installed-test
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.installed-bench
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	for name in $(BENCH); do $(BIN)/python benchmarks/$$name.py $(ARGS) || exit; done
 
 # Debian's Python can make a venv without the python3-venv package, but cannot put pip in it.
 $(BIN)/pip:

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import pickle
 import re
 from pathlib import Path
 
@@ -108,7 +107,6 @@ def main():
     machine = targets.named(config.target)
     Machine.host = staticmethod(lambda: machine)
     kernels = [x for i in range(config.count) for x in measure(draw(config.seed, i), machine)]
-    pickle.dump(kernels, open(f"/tmp/fit{machine.has_masks:d}.pkl", "wb"))
     start = np.log([*table.PRICES[machine.has_masks].values()])
     halves = Model(kernels[::2]), Model(kernels[1::2])
     unseen = [a.losses(b.fit(start)) for a, b in (halves, halves[::-1])]

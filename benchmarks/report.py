@@ -61,10 +61,14 @@ def headline(results):
     return "\n".join([*lines, f"Hardware: {hardware(results)}."])
 
 
+def command_of(results, file):
+    return re.sub(r"--json[= ]\S+", f"--json {file}", " ".join(results["arguments"]))
+
+
 def tables(results):
     rows = results["workloads"]
     engines = list(next(iter(rows.values()))["engines"])
-    command = re.sub(r"--json[= ]\S+", "--json results.json", " ".join(results["arguments"]))
+    command = command_of(results, "results.json")
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     calls = [
         [
@@ -85,6 +89,35 @@ def tables(results):
             table(["Workload", *engines], firsts),
         ]
     )
+
+
+def sweep_headline(sweep):
+    ratios = sweep["ratios"]
+    lowest, behind = min(ratios, key=ratios.get), sum(ratio < 1 for ratio in ratios.values())
+    return "\n".join(
+        [
+            f"On {len(ratios)} timings of everyday ops, shapes and layouts, opweave is",
+            f"**{sweep['geomean']:.2f} times** as fast as eager PyTorch, as a geometric mean in "
+            "which no ratio counts as more than 4.",
+            f"It is slower in {behind} of them, and slowest at {ratios[lowest]:.2f}: {lowest}.",
+            f"Hardware: {hardware(sweep)}.",
+        ]
+    )
+
+
+def sweep_table(sweep):
+    behind = sorted((ratio, name) for name, ratio in sweep["ratios"].items() if ratio < 1)
+    rows = [[name, f"{ratio:.2f}"] for ratio, name in behind]
+    tuning = (
+        sweep["untuned"] and f"Untuned, they take {sweep['untuned']:.2f} times as long as tuned."
+    )
+    parts = [
+        sweep_headline(sweep),
+        f"Command: `python benchmarks/sweep.py {command_of(sweep, 'sweep.json')}`.",
+        tuning,
+        table(["Where it is slower", f"torch / {SUBJECT}"], rows),
+    ]
+    return "\n\n".join(filter(None, parts))
 
 
 def chart(results):
@@ -120,6 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the file that run.py --json wrote")
     parser.add_argument("--scaling", type=Path, metavar="FILE", help="what scaling.py printed")
+    parser.add_argument("--sweep", type=Path, metavar="FILE", help="what sweep.py --json wrote")
     parser.add_argument("--root", type=Path, default=ROOT, help="the checkout to write into")
     options = parser.parse_args()
     results = json.loads(options.results.read_text())
@@ -134,6 +168,10 @@ def main():
         page: filled(page.read_text("utf-8"), "results", tables(results)),
         page.with_name("speed.svg"): chart(results),
     }
+    if options.sweep:
+        sweep = json.loads(options.sweep.read_text())
+        made[readme] = filled(made[readme], "sweep", sweep_headline(sweep))
+        made[page] = filled(made[page], "sweep", sweep_table(sweep))
     if options.scaling:
         printed = options.scaling.read_text().strip()
         made[page] = filled(made[page], "scaling", f"```text\n{printed}\n```")

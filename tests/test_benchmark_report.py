@@ -26,13 +26,17 @@ def test_it_rewrites_only_what_lies_between_the_markers(tmp_path):
     shutil.copy(ROOT / "README.md", tmp_path)
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     report = [sys.executable, ROOT / "benchmarks" / "report.py", "in.json", "--root", "."]
-    subprocess.run(report, cwd=tmp_path, check=True)
+    sweep = {"geomean": 1.5, "untuned": 1.04, "ratios": {"flip": 9.0, "roll": 0.6, "pad": 0.9}}
+    (tmp_path / "sweep.json").write_text(json.dumps(setup | sweep))
+    subprocess.run([*report, "--sweep", "sweep.json"], cwd=tmp_path, check=True)
 
     readme, before = ((root / "README.md").read_text("utf-8") for root in (tmp_path, ROOT))
     assert "**2.00 times**" in readme and "from 0.50 (`slow`) to 8.00 (`fast`)" in readme
     assert "left out: 1." in readme and readme.count("Hardware:") == before.count("Hardware:")
-    assert readme.split("<!-- /speed -->")[1] == before.split("<!-- /speed -->")[1]
+    assert readme.split("<!-- /sweep -->")[1] == before.split("<!-- /sweep -->")[1]
+    assert "slower in 2 of them, and slowest at 0.60: roll." in readme
     page = (tmp_path / "docs" / "performance.md").read_text("utf-8")
     assert "| `fast` | 8.00 ms | wrong | **1.00 ms** | 8.00 |" in page
     assert "| `slow` | 3.00 ms | **1.00 ms** | 2.00 ms |" in page
+    assert "| roll | 0.60 |\n| pad | 0.90 |\n<!-- /sweep -->" in page
     assert "0.50  jax" in ElementTree.parse(tmp_path / "docs" / "speed.svg").getroot().itertext()

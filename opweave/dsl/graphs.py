@@ -175,7 +175,12 @@ class GraphFunction:
         key = form, *self._parameters.types(leaves, form)
         with forcing(tuning.winners(trials), keep=True):
             with self._lock.held:
-                self._executables[key] = self._assemble(self._trace(*key), form, key[2])
+                tuned, old = (
+                    self._assemble(self._trace(*key), form, key[2]),
+                    self._executables.get(key),
+                )
+                self._hits_without_a_call += old._entry.calls if old else 0
+                self._executables[key] = tuned
                 self._direct, self._last = _never, None
             return self.profile(*args, **kwargs)
 

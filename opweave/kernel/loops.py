@@ -100,7 +100,8 @@ def _asking_of_both(high: Loop, low: Loop) -> Rewriter:
     def change(node: Scalar) -> Scalar:
         if node.op != "nonnegative" or low in node.loops:
             return node
-        if (step := stride(node.indices[0], high)) not in (1, -1):
+        step, start = stride(node.indices[0], high), dims.terms(node.indices[0]).get((), 0)
+        if step not in (1, -1) or abs(start) > 2**20:  # A product with more might overflow.
             return node
         within = low.dim if step == 1 else low.extent - 1 - low.dim
         return Scalar.make(node.op, node.dtype, indices=[node.indices[0] * low.extent + within])

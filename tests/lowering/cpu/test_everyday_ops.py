@@ -246,3 +246,21 @@ def test_a_long_signal_is_transformed_by_columns_and_rows():
     x = np.random.default_rng(0).normal(size=(2, 48 * 100))
     found = np.asarray(dsl.graph(ops.rfft)(x)).view(complex)[..., 0]
     assert_allclose(found, np.fft.rfft(x), 0, 1e-10)
+
+
+def test_an_index_is_checked_in_the_piece_that_reads_it():
+    def f(x, at):
+        return ops.concat([x[0], ops.gather(x, at, 0), x[1]])
+
+    x = np.arange(600.0).reshape(3, 200)
+    for found in with_each_candidate(lambda: dsl.graph(f).compile(x, np.int64(0))):
+        assert_array_equal(found(x, np.int64(-1)), x[[0, 2, 1]].ravel())
+        with pytest.raises(IndexError):
+            found(x, np.int64(3))
+
+
+@pytest.mark.parametrize("shift", [-7, 0, 3])
+def test_a_roll_of_a_symbolic_axis(shift):
+    graph = dsl.graph(lambda x: ops.roll(x, shift, 0), inputs=["f64[n]"])
+    for x in map(np.arange, (0.0, 1.0, 3.0, 7.0, 50.0)):
+        assert_array_equal(graph(x), np.roll(x, shift))

@@ -36,8 +36,10 @@ flip.transpose(lambda op, g: [op.again(g)])
 
 def _rolled(x: Value, shift: Any, axis: int) -> Value:
     size = x.shape[axis]
-    if isinstance(shift, numbers.Integral) and (isinstance(size, int) or abs(int(shift)) < 2**31):
-        moved = dims.minimum(int(shift) % size, size) if size != 0 else 0  # A dim may be 0 too.
+    is_fixed = isinstance(shift, numbers.Integral) and dims.is_nonnegative(size)
+    if is_fixed and (isinstance(size, int) or abs(int(shift)) < 2**31):
+        # A remainder by a dim that is 0 is the shift itself.
+        moved = dims.maximum(dims.minimum(int(shift) % size, size), 0) if size != 0 else 0
         return concat(split(x, [size - moved, moved], axis)[::-1], axis)
     distance = promotion.as_value(shift)
     promotion.check_dtype(distance, INTEGERS, "a shift")

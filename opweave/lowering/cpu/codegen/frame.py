@@ -180,9 +180,9 @@ class Frame:
                 yield Lanes(loop, width, code.first_lanes(stop - self.values[loop], width), aligned)
 
     def check(self, at: Evaluator, stage: Stage) -> None:
-        """Notes a check that fails at one point. `tasks` makes those that depend on no loop."""
+        """Notes a check that fails at one point. `tasks` makes the kernel's that have no loop."""
         for holds, number in stage.checks:
-            if holds.loops:
+            if holds.loops or not any((holds, number) in s.checks for s in self.kernel.stages):
                 self.failure.set(self.code.select(at.fails(holds), number + 1, self.failure.get()))
 
     def evaluate(
