@@ -47,7 +47,7 @@ def loss_against_tuning(program, args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=280, help="programs; default: %(default)s")
+    parser.add_argument("--count", type=int, default=300, help="programs; default: %(default)s")
     parser.add_argument("--show", type=int, default=20, help="kernels; default: %(default)s")
     parser.add_argument("--tune", action="store_true", help="also compare with g.tune")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the summary here")

@@ -92,14 +92,14 @@ def write(prices, column):
         return f'"{match[1]}": ({", ".join(pair)})'
 
     path = Path(table.__file__)
-    path.write_text(re.sub(r'"(\w+)": \(([^)]*)\)', replaced, path.read_text()))
+    path.write_text(re.sub(r'"([\w ]+)": \(([^)]*)\)', replaced, path.read_text()))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="host", help="x86-64-v3 measures AVX2 on any later CPU")
     parser.add_argument("--seed", type=int, default=100)
-    parser.add_argument("--count", type=int, default=280, help="programs; default: %(default)s")
+    parser.add_argument("--count", type=int, default=300, help="programs; default: %(default)s")
     parser.add_argument("--write", action="store_true", help="replace the prices in the source")
     config = parser.parse_args()
 
@@ -112,7 +112,7 @@ def main():
     unseen = [a.losses(b.fit(start)) for a, b in (halves, halves[::-1])]
     model = Model(kernels)
     prices = dict(zip(model.work, np.exp(model.fit(start)), strict=True))
-    print(*(f"{kind:10}{price:8.3f}" for kind, price in prices.items()), sep="\n")
+    print(*(f"{kind:14}{price:8.3f}" for kind, price in prices.items()), sep="\n")
     print(
         f"Over {len(kernels)} kernels, the model's choice takes so many times as long as the best:"
     )

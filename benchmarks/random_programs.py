@@ -54,7 +54,7 @@ class Program(NamedTuple):
         return f"{self.name} of {', '.join(map(self._type, self.inputs))}"
 
 
-def sizes(rng, rank, bits=(18, 21)):
+def sizes(rng, rank, bits=(18, 22)):
     """Any of them may be short, and their product is about 2 ** bits."""
     total = 2 ** rng.uniform(*bits)
     found = [rng.choice(SHORT_SIZES) if rng.random() < 0.5 else 0 for _ in range(rank)]
@@ -210,9 +210,15 @@ def norm(rng):
     return with_gradient(rng, name, function, [Input(rng.choice(FLOATS), image)])
 
 
+def attention(rng):
+    heads, keys, width = rng.choice([4, 12]), rng.randint(100, 600), rng.choice([32, 64, 80])
+    lengths = rng.choice([1, 2, 5, 20, 90, keys]), keys, keys
+    return "attention", ops.attention, [Input("f32", [heads, length, width]) for length in lengths]
+
+
 FAMILIES = [
     elementwise, permute, move, reduction, reduction, along_an_axis, ordering, indexing,
-    product, product, product, convolution, pool, norm,
+    product, product, product, convolution, pool, norm, attention,
 ]  # fmt: skip
 
 

@@ -69,6 +69,18 @@ def cut_along(stages: Sequence[Stage], loop: Loop) -> list[Piece]:
     return pieces
 
 
+def without_padding(stages: Sequence[Stage], loop: Loop) -> tuple[list[Stage], Size] | None:
+    """For reductions that all end in a padding: the same without it, and where it begins."""
+    first = stages[0].value
+    inside = first.args[0] if first.op == "arith.select" else FALSE
+    if inside.op != "nonnegative" or stride(inside.indices[0], loop) != -1 or inside.children:
+        return None
+    if not all(s.kind == "reduce" and s.value.args[::2] == (inside, s.neutral) for s in stages):
+        return None
+    answers = _Answering({inside: TRUE})
+    return [stage.rewritten(answers) for stage in stages], inside.indices[0] + loop.dim + 1
+
+
 def pieces_of(stages: Sequence[Stage], loops: Sequence[Loop]) -> Iterator[Piece]:
     """Cuts along each of `loops` in turn."""
     for piece in cut_along(stages, loops[0]) if loops else ():

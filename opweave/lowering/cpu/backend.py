@@ -7,6 +7,7 @@ from opweave.dtypes import DType
 from opweave.errors import DeviceError
 from opweave.kernel.stages import Kernel
 from opweave.lowering.cpu.codegen.attention import emit_attention
+from opweave.lowering.cpu.codegen.attention_rows import emit_attention_rows
 from opweave.lowering.cpu.codegen.contraction import emit_register_tiles
 from opweave.lowering.cpu.codegen.fourier import emit_fourier
 from opweave.lowering.cpu.codegen.frame import Frame
@@ -19,9 +20,10 @@ from opweave.lowering.cpu.codegen.stencils import emit_stencils
 from opweave.lowering.cpu.codegen.tile import emit_scalars, emit_tiles
 from opweave.lowering.cpu.codegen.updates import emit_updates
 from opweave.lowering.cpu.host.backend import HostBackend
+from opweave.lowering.cpu.schedules.attention import AttentionRows, AttentionTiles
 from opweave.lowering.cpu.schedules.families import candidates, ranked
 from opweave.lowering.cpu.schedules.fourier import Butterflies
-from opweave.lowering.cpu.schedules.products import AttentionTiles, QuantizedPanels, RegisterTiles
+from opweave.lowering.cpu.schedules.products import QuantizedPanels, RegisterTiles
 from opweave.lowering.cpu.schedules.scans import Scan, Sort
 from opweave.lowering.cpu.schedules.stencils import Stencils
 from opweave.lowering.cpu.schedules.sweeps import Pieces, Rows, Scalars, Tiles, Updates
@@ -37,6 +39,7 @@ def _emit_by_size(frame: Frame, choice: BySize) -> None:
 
 
 _EMITTERS: dict[type[Schedule], Callable[[Frame, Any], None]] = {
+    AttentionRows: emit_attention_rows,
     AttentionTiles: emit_attention,
     Butterflies: emit_fourier,
     BySize: _emit_by_size,

@@ -158,6 +158,8 @@ def lay_out_along_the_sum(op: Op) -> Value | None:
     side = 1 - found[0]
     rows = product.size([c for c in product.parts[side] if c not in product.parts[found[0]]])
     size = op.operands[side].type.size * op.operands[side].dtype.size_in_bytes
+    if not isinstance(rows * product.reuse(side), int):
+        return None
     pays = (_at_least(size, a) and _at_least(product.reuse(side), b) for a, b in WORTH_TURNING)
     if not (any(pays) and _at_least(rows, 256)):
         return None

@@ -75,6 +75,10 @@ def product(wide, inputs, turned=False):
     )
 
 
+def causal_mask(q, k):
+    return torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril(k.shape[1] - q.shape[1])
+
+
 def ranked(count, inputs):
     return (
         lambda x: ops.top_k(x, count),
@@ -144,6 +148,16 @@ CASES = {
             + on_images(F.max_pool2d, kernel_size=2)(x)
         ),
         "f32[n=2, 6, 18, c=20]",
+    ),
+    "few queries": with_gradients(
+        lambda q, k: ops.attention(q, k, k * 2, None, True),
+        lambda q, k: F.scaled_dot_product_attention(q, k, k * 2, causal_mask(q, k)),
+        "f32[2, q=3, 24]; f32[2, t=300, 24]",
+    ),
+    "long sums": (
+        lambda x: (ops.sum(x), ops.argmax(x)),
+        lambda x: (x.sum(0, True), x.argmax(0, True)),
+        "f32[n=70001]",
     ),
     "bytes by bytes": product(DType.int32, "i8[n=15, k=71]; i8[k=71, m=83]"),
     "deep bytes": product(DType.int32, "i8[n=7, k=2101]; u8[m=19, k=2101]", turned=True),

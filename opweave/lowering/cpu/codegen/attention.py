@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import permutations
 
 from opweave.dialect.core import scalar
-from opweave.dialect.core.scalar import Loop, Memory
+from opweave.dialect.core.scalar import Memory
 from opweave.errors import IRError
 from opweave.kernel.stages import Stage, offset_of
 from opweave.kernel.steps import is_long, steps_of
@@ -17,7 +17,8 @@ from opweave.lowering.codegen.builder import Word
 from opweave.lowering.cpu.codegen.frame import Frame, Ranges
 from opweave.lowering.cpu.codegen.register_tile import multiply
 from opweave.lowering.cpu.codegen.tile import Tile
-from opweave.lowering.cpu.schedules.products import DEPTH, AttentionTiles, Product, lanes_of
+from opweave.lowering.cpu.schedules.attention import AttentionTiles
+from opweave.lowering.cpu.schedules.products import DEPTH, Product, lanes_of
 
 
 def _with_panels(frame: Frame) -> tuple[list[Stage], dict[Memory, Product]]:
@@ -53,21 +54,24 @@ def _multiply_in_blocks(tile: Tile, product: Product, ranges: Ranges) -> None:
         multiply(tile, product, block, accumulate=start.ne(low))
 
 
+def band_of(frame: Frame, start: Word, stop: Word) -> Ranges:
+    """The columns that affect the rows from `start` to `stop`, if the kernel says so."""
+    if not (band := frame.kernel.band):
+        return {}
+    code, extent = frame.code, frame.size(band.loop.extent)
+    low = 0 if band.low is None else code.maximum(start + frame.size(band.low), 0)
+    high = extent if band.high is None else code.minimum(stop + frame.size(band.high), extent)
+    return {band.loop: (code.word(low), code.word(high))}
+
+
 def emit_attention(frame: Frame, schedule: AttentionTiles) -> None:
-    (*others, lane), band, code = frame.kernel.shared, frame.kernel.band, frame.code
+    *others, lane = frame.kernel.shared
     stages, products = _with_panels(frame)
     steps = steps_of(stages, frame.kernel.shared, [product.stage for product in products.values()])
     tile = Tile(frame, lane, lanes_of(frame.machine, stages[0]) * schedule.vectors)
     tile.keep_temporaries(steps)
     with frame.tasks([*others, tile.blocks]):
-        ranges: dict[Loop, tuple[Word, Word]] = {}
-        if band:
-            (start, stop), extent = tile.span(), frame.size(band.loop.extent)
-            low = 0 if band.low is None else code.maximum(start + frame.size(band.low), 0)
-            high = (
-                extent if band.high is None else code.minimum(stop + frame.size(band.high), extent)
-            )
-            ranges[band.loop] = code.word(low), code.word(high)
+        ranges = band_of(frame, *tile.span())
         for step in steps:
             if step.contracts:
                 _multiply_in_blocks(tile, products[step.stages[0].target], ranges)

@@ -20,6 +20,7 @@ from opweave.lowering.cpu.codegen.shuffles import load_near, store_near
 from opweave.lowering.cpu.schedules.accesses import SHORT, lane_offsets
 from opweave.runtime.cpu.machine import Machine
 
+_AHEAD_BYTES = 2048
 _TRUNCATED = ("i8", "i16", "i32")  # How narrow integers, booleans, f16 and bf16 are stored.
 
 
@@ -32,6 +33,7 @@ class Place:
     offset: Size | None = None
     is_input: bool = False
     padded: bool = False  # Whether whole vectors may be accessed, beyond the last lane.
+    is_large: bool = False  # Whether it may be too large for a core's own cache.
 
 
 @dataclass(frozen=True)
@@ -155,7 +157,13 @@ class Evaluator(BaseEvaluator[Code]):
         if mask and guard and self.machine.lanes == 8:
             # For AVX2, LLVM 22 may load a whole register once it finds all its lanes masked off.
             mask = code.opaque(mask)
+        self._prefetch_past_mask(place, first, mask)
         return code.load(first, element, width, mask, constant=place.is_input)
+
+    def _prefetch_past_mask(self, place: Place, first: Reg, mask: Reg | None) -> None:
+        """AMD's prefetchers do not follow masked accesses, which are all that short rows have."""
+        if mask and place.is_large:
+            self.code.prefetch(first, 1, level=1, ahead=_AHEAD_BYTES)
 
     @staticmethod
     def _fit_in_spare(place: Place, offsets: Sequence[int]) -> bool:
@@ -189,7 +197,8 @@ class Evaluator(BaseEvaluator[Code]):
                 # LLVM 22 makes a scalar store of one with a single lane, and if the value was
                 # truncated from wider integers it stores the wide one, over what comes next.
                 mask = code.opaque(mask)
-            code.store(value, self.pointer(place, offset), mask)
+            self._prefetch_past_mask(place, first := self.pointer(place, offset), mask)
+            code.store(value, first, mask)
         elif offsets:
             store_near(
                 [value], self.pointer(place, offset), offsets, self._in_register(place), mask

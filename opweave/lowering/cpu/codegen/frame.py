@@ -30,6 +30,7 @@ from opweave.runtime.plan import CpuKernel
 
 KERNEL_INPUTS = (POINTER, "i64", "i64", POINTER)
 STACK_BYTES = 2**14  # Temporaries up to this size are on the stack.
+UNCACHED_BYTES = 2**21
 MOST_UNROLLED = 160  # Nodes.
 EXACT_TERMS = 256  # How many f32 terms may be added in a row before their error shows.
 
@@ -51,6 +52,9 @@ class Frame:
                 code.field(self.args, 1 + i, POINTER),
                 memory_type(memory.dtype),
                 is_input=i < len(kernel.inputs),
+                is_large=is_long(
+                    dims.product(memory.shape) * memory.dtype.size_in_bytes, UNCACHED_BYTES
+                ),
             )
             for i, memory in enumerate(memories)
         }

@@ -4,15 +4,19 @@ from collections.abc import Sequence
 
 from opweave.dialect.core.scalar import Loop
 from opweave.kernel.pieces import Piece
+from opweave.kernel.steps import is_long
 from opweave.lowering.cpu.codegen.frame import Frame
 from opweave.lowering.cpu.codegen.tile import Tile
 from opweave.lowering.cpu.schedules.accesses import vector_width
-from opweave.lowering.cpu.schedules.sweeps import Pieces, all_pieces
+from opweave.lowering.cpu.schedules.sweeps import FEW_LANES, Pieces, all_pieces
 
 
 def emit_pieces(frame: Frame, schedule: Pieces) -> None:
-    tile, others = Tile(frame, schedule.lanes, schedule.block), frame.kernel.loops[:-1]
-    with frame.tasks([*others, tile.blocks]):
+    tile, others = (
+        Tile(frame, schedule.lanes, schedule.block, narrow_tails=True),
+        frame.kernel.loops[:-1],
+    )
+    with frame.tasks(tile.tasks_with(others)):
         _search(tile, all_pieces(frame.kernel), others)
 
 
@@ -38,6 +42,9 @@ def _sweep(tile: Tile, piece: Piece) -> None:
     (low, high), (first, last) = piece.ranges.get(lane, (0, lane.extent)), tile.span()
     start = code.maximum(frame.size(low), first)
     stop = code.maximum(code.minimum(frame.size(high), last), start)
+    if not is_long(high - low, FEW_LANES):
+        with code.loop(start, stop, lift=False) as frame.values[lane]:
+            return frame.evaluate(frame.at(), piece.stages, {})
     width = vector_width(piece.stages, frame.machine, lane, high - low)
     whole = isinstance(stop - start, int) and (stop - start) % width == 0
     # A load that ignores the lanes must not be made for a piece that has none.

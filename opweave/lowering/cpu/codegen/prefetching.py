@@ -11,7 +11,6 @@ from opweave.lowering.cpu.codegen.evaluator import Evaluator
 from opweave.lowering.cpu.codegen.frame import Frame
 from opweave.lowering.cpu.schedules.accesses import SHORT, accesses_of, near_offsets
 
-UNCACHED_BYTES = 2**21
 AHEAD_BYTES, AHEAD_STEPS = 2**14, 8
 
 
@@ -22,7 +21,7 @@ def prefetch_ahead(
     lane, width = at.lanes.loop, at.lanes.width
     for access in accesses_of(frame.kernel, stages):
         size, offset = access.memory.dtype.size_in_bytes, access.offset
-        if not (lane and is_long(dims.product(access.memory.shape) * size, UNCACHED_BYTES)):
+        if not (lane and frame.places[access.memory].is_large):
             continue
         offsets, place = near_offsets(offset, lane, width), frame.places[access.memory]
         if (

@@ -7,6 +7,7 @@ from opweave import dims
 from opweave.dialect.core.scalar import Computed, Loop, Memory
 from opweave.dims import Size
 from opweave.kernel.loops import stride
+from opweave.kernel.pieces import without_padding
 from opweave.kernel.stages import extent_of, offset_of
 from opweave.kernel.steps import Step, is_long, is_multiple, last_reads, steps_of
 from opweave.lowering.codegen.arithmetic import combine, memory_type
@@ -87,8 +88,11 @@ def _sweep(frame: Frame, step: Step, schedule: Rows, ahead: Sequence[tuple[Place
         if long and stage.combine == "arith.addf" and totals[stage.target].element == "f32"
     }
     extent, whole = frame.size(lane.extent), is_multiple(lane.extent, width)
-    in_runs = exact and frame.is_long(lane.extent, run)
+    stages, in_runs = step.stages, exact and frame.is_long(lane.extent, run)
     with frame.loops([loop for loop in step.loops if loop is not lane], {}):
+        if clipped := without_padding(step.stages, lane):
+            stages, whole = clipped[0], False
+            extent = code.minimum(code.maximum(frame.size(clipped[1]), 0), extent)
         with code.loop(0, extent if in_runs else 1, run) as start:
             stop = code.minimum(start + run, extent) if in_runs else extent
             for lanes in frame.vectors(lane, start, stop, width, whole):
@@ -96,7 +100,7 @@ def _sweep(frame: Frame, step: Step, schedule: Rows, ahead: Sequence[tuple[Place
                 for place, offset in ahead:
                     length = width * bytes_of(place.element)
                     code.prefetch(at.pointer(place, offset), length, level=1)
-                frame.evaluate(at, step.stages, totals)
+                frame.evaluate(at, stages, totals)
             for target, total in totals.items():
                 if target in exact:
                     exact[target].set(

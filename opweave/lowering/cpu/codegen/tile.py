@@ -27,13 +27,14 @@ from opweave.lowering.cpu.schedules.accesses import (
 from opweave.lowering.cpu.schedules.products import DEPTH, tiles_of
 from opweave.lowering.cpu.schedules.sweeps import (
     STAGED_ROWS,
+    STREAMS,
+    WIDEST_BLOCK,
     Scalars,
     Tiles,
     outer_loops,
+    pass_height,
     with_lanes,
 )
-
-STREAMS = 8  # Rows that a wide tile reads side by side: as many as prefetchers follow well.
 
 
 class Tile:
@@ -50,6 +51,11 @@ class Tile:
         start, extent = self.frame.size(self.first), self.frame.size(self.lane.extent)
         whole = is_multiple(self.lane.extent, self.block)
         return start, start + self.block if whole else self.code.minimum(start + self.block, extent)
+
+    def tasks_with(self, others: Sequence[Loop]) -> list[Loop]:
+        """If there is likely to be one block, its bounds and masks are found outside the others."""
+        is_one = self.block == WIDEST_BLOCK or not self.frame.is_long(self.lane.extent, self.block)
+        return [self.blocks, *others] if is_one and self.narrow_tails else [*others, self.blocks]
 
     def rows(self, count: Size, row: Size, element: str, pointer: Reg | None = None) -> Place:
         """Scratch memory of `count` rows, of which `row` is the one to access."""
@@ -102,7 +108,7 @@ class Tile:
         reductions = [stage for stage in step.stages if stage.kind == "reduce"]
         staged = self._transposed(step)
         row = step.loops[-1] if step.loops else None
-        height = STAGED_ROWS if staged else STREAMS if self.block > 4 * width else EXACT_TERMS // 4
+        height = STAGED_ROWS if staged else pass_height(self.block, width)
         self._clear_unswept(step, ranges, width)
         in_passes = row and (staged or (reductions and is_long(extent_of(step.loops), 4 * STREAMS)))
         if not in_passes or row is None:
@@ -259,7 +265,7 @@ def emit_tiles(frame: Frame, schedule: Tiles) -> None:
         Tile(frame, lane, schedule.block, narrow_tails=True),
     )
     tile.keep_temporaries(steps)
-    with frame.tasks([*others, tile.blocks]):
+    with frame.tasks(tile.tasks_with(others)):
         for step in steps:
             tile.sweep(step, {})
 

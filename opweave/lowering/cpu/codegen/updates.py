@@ -1,8 +1,10 @@
 """Emits `Updates`."""
 
+from opweave.kernel.loops import stride
 from opweave.kernel.steps import is_multiple
 from opweave.lowering.codegen.arithmetic import combine
 from opweave.lowering.cpu.codegen.frame import Frame
+from opweave.lowering.cpu.schedules.accesses import accesses_of
 from opweave.lowering.cpu.schedules.sweeps import Updates
 
 RUN = 128  # The updates that are prepared before any is made.
@@ -25,6 +27,10 @@ def emit_updates(frame: Frame, schedule: Updates) -> None:
         stop = code.minimum(start + RUN, extent)
         for lanes in frame.vectors(lane, start, stop, width, is_multiple(lane.extent, width)):
             frame.check(at := frame.at(lanes), stage)
+            for access in accesses_of(frame.kernel, [stage]):  # Or memory would idle as it stores.
+                if access.key is not stage.target and stride(access.offset, lane) == 1:
+                    pointer = at.pointer(frame.places[access.memory], access.offset + 4 * RUN)
+                    code.prefetch(pointer, width * access.memory.dtype.size_in_bytes, level=1)
             value = at.scalar(stage.value).to(target.element, "arith.extui")
             for buffer, vector in ((offsets, at.position(stage.offset)), (values, value)):
                 place = code.offset(buffer, frame.values[lane] - start, vector.element)

@@ -1,6 +1,5 @@
 """Where the best schedule depends on a symbolic size, picks a few, for each launch to choose."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,9 @@ from opweave.lowering.schedules import BySize, Schedule
 
 LIMITS = (1, 2, 4, 8, 16, 32, 64, 256, 4096)
 MOST_CHOICES = 5
-LEAST_GAIN = 1.05  # In the geometric mean over all calls, for which more code is compiled.
+LEAST_GAIN = (
+    0.04  # In the mean over all calls of the time over the best, for which more code is compiled.
+)
 
 
 @dataclass(eq=False)
@@ -28,10 +29,10 @@ def choose_by_size(
     schedules: Sequence[Schedule], costs: Any, sizes: Sequence[Size], calls: Calls
 ) -> Schedule:
     """A small decision tree over `sizes`. `costs` has a row for each schedule."""
-    logs = np.log(costs)
+    ratios = costs / costs.min(0)  # Not their logarithms, which would forgive a rare cliff.
 
     def loss(members: Any) -> float:
-        return float((logs @ members).min())
+        return float((ratios @ members).min())
 
     def cuts(region: _Region) -> Iterator[tuple[float, _Region, Size, int]]:
         for size, limit in ((size, limit) for size in sizes for limit in LIMITS):
@@ -40,13 +41,13 @@ def choose_by_size(
 
     def schedule(region: _Region) -> Schedule:
         if region.cut is None:
-            return schedules[int((logs @ region.members).argmin())]
+            return schedules[int((ratios @ region.members).argmin())]
         size, limit, short, long = region.cut
         return BySize(size, limit, schedule(short), schedule(long))
 
-    leaves = [whole := _Region(np.ones(logs.shape[1], bool))]
-    least = math.log(LEAST_GAIN) * logs.shape[1]
-    while len(leaves) <= MOST_CHOICES and loss(whole.members) - logs.min(0).sum() >= least:
+    leaves = [whole := _Region(np.ones(ratios.shape[1], bool))]
+    least = LEAST_GAIN * ratios.shape[1]
+    while len(leaves) <= MOST_CHOICES and loss(whole.members) - len(whole.members) >= least:
         gain, region, size, limit = max(
             (x for leaf in leaves for x in cuts(leaf)), key=lambda x: x[0]
         )

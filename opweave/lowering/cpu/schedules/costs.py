@@ -64,9 +64,10 @@ def likely_calls(kernel: Kernel) -> Calls:
     """Every order of magnitude of each dim, in combinations that are not absurdly large."""
     if not kernel.sizes:
         return Calls({})
-    draws = np.random.RandomState(0).random_sample((len(kernel.sizes), CALLS))
-    # One of the dims is long in each call, since the time of the other calls hardly matters.
-    bits = np.where(draws == draws.max(0), 4 + 17 * draws, 14 * draws**1.5)
+    rng = np.random.RandomState(0)  # Unlike newer generators, it promises the same numbers.
+    # In half of the calls the dims are alike, and in the others one is much longer than the rest.
+    shares = rng.random_sample((len(kernel.sizes), CALLS)) ** np.resize([0.3, 2], CALLS)
+    bits = shares / shares.max(0) * rng.uniform(3, 21, CALLS)
     limits = [(dims.product(x.shape), MOST_ELEMENTS) for x in (*kernel.inputs, *kernel.outputs)]
     limits += [(extent_of(stage.loops), MOST_POINTS) for stage in kernel.stages]
     for _ in range(12):

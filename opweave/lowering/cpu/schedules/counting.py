@@ -17,6 +17,7 @@ from opweave.lowering.cpu.schedules.accesses import (
     Access,
     accesses_of,
     is_interleaved,
+    is_short,
     is_transposed,
     near_offsets,
 )
@@ -73,7 +74,7 @@ class Counter:
             work["wait"] += single * np.minimum(chain / 64, 1)
         vectors = scalars = 0
         for node in dict.fromkeys(x for stage in stages for x in stage.nodes):
-            if node.op not in ("load", "index") and lane in node.loops:
+            if node.op not in ("load", "index") and (lane in node.loops if lane else node.loops):
                 vectors += self.registers(width, max(x.dtype.bits for x in (node, *node.args)))
             elif node.op != "index" and nest and nest[-1] in node.loops and lane not in node.loops:
                 scalars += 1
@@ -127,19 +128,24 @@ class Counter:
             return
         work["access"] += parts * trips
         if self.machine.has_masks or bits >= 32:
-            work["masked"] += masked * parts * min(width * bits / (32 * self.machine.lanes), 1)
+            work["masked store" if is_store else "masked load"] += (
+                masked * parts * min(width * bits / (32 * self.machine.lanes), 1)
+            )
         else:
             work["element"] += masked * 2 * width
 
     def jumps(self, access: Access, nest: Sequence[Loop], block: int | None, count: Count) -> None:
-        """Of `count` accesses, those that follow none in memory. `block` limits the last loop."""
+        """Of `count` accesses, those that follow none in memory. `block` limits the last loop.
+
+        A short loop only makes a few streams of one.
+        """
         size = access.memory.dtype.size_in_bytes
         is_far = self.calls(dims.product(access.memory.shape)) * size > CACHED_BYTES
         if is_far is False:
             return
         reach, goes_on = LINE // size, True
-        run: Count = 1
-        for loop in reversed(nest):
+        run: Count = self.calls.points(filter(is_short, nest[:-1]))
+        for loop in (x for x in reversed(nest) if x is nest[-1] or not is_short(x)):
             step, trips = stride(access.offset, loop), self.calls.trips(loop)
             if step is None or any(leaf.varies for leaf in dims.leaves(step)):
                 step = 1  # As likely for any schedule.

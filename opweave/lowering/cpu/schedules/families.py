@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from opweave.kernel.stages import Kernel
+from opweave.lowering.cpu.schedules.attention import AttentionRows, AttentionTiles
 from opweave.lowering.cpu.schedules.by_size import choose_by_size
 from opweave.lowering.cpu.schedules.costs import CALLS, CpuSchedule, likely_calls
 from opweave.lowering.cpu.schedules.fourier import Butterflies
 from opweave.lowering.cpu.schedules.products import (
-    AttentionTiles,
     QuantizedPanels,
     RegisterTiles,
     as_product,
@@ -28,7 +28,7 @@ _BY_KIND: dict[str, tuple[Any, ...]] = {
     "scatter": (Tiles, Pieces, Updates, Scalars),
     "sequence": (Tiles, Scalars),
     "sort": (Sort,),
-    "attention": (AttentionTiles,),
+    "attention": (AttentionTiles, AttentionRows),
     "panels": (QuantizedPanels,),
     "fourier": (Butterflies,),
 }

@@ -3,20 +3,22 @@
 _KINDS = {
     # kind: (with AVX2, with AVX-512)
     "byte": (0.02, 0.017),  # Of the tensors.
-    "task": (1, 0.058),
+    "task": (0.3, 0.3),
     "row": (0.3, 0.085),  # Finding where an access starts, for a run of vectors.
     "trip": (0.2, 0.037),  # Of a loop over vectors.
     "chain": (0.2, 0.11),  # The same, in a reduction or a scan.
     "wait": (0.6, 0.27),  # A trip of one register that waits for the trip before.
-    "scalar": (0.1, 0.011),  # An instruction on one element.
+    "scalar": (0.04, 0.04),  # An instruction on one element.
     "vector": (0.12, 0.12),  # An instruction on a register.
     "access": (0.2, 0.12),  # A load or a store of a register.
-    "masked": (0.4, 0.14),  # What a mask adds to that.
+    "masked load": (0.2, 0.14),  # What a mask adds to that.
+    "masked store": (0.6, 0.4),
+    "pass": (2, 2),  # Adding the sums of some rows to those of the rows before.
     "shuffle": (0.2, 0.13),
     "element": (0.4, 0.25),  # A lane that is loaded or stored alone.
     "turned": (0.2, 0.19),  # An element that is transposed.
     "fold": (0.5, 0.45),  # A step in combining the lanes of a vector.
-    "jump": (3, 0.39),  # To another run of a tensor that is not in the cache.
+    "jump": (2, 2),  # To another run of a tensor that is not in the cache.
     "stray": (0.2, 0.27),  # The same for one element, whose line the next row often shares.
     "product": (0.15, 0.14),  # A multiply-add of a register tile.
     "operand": (0.02, 0.11),  # A load of a register tile.

@@ -292,25 +292,3 @@ class QuantizedPanels(CpuSchedule):
         each = len(stage.nodes) / machine.lanes * misfit((self.rows, 128))
         work["vector"] = each * calls.points(stage.loops)
         return work
-
-
-@dataclass(frozen=True)
-class AttentionTiles(CpuSchedule):
-    """A task has as many rows, which are its lanes, as fill `vectors` registers."""
-
-    vectors: int
-
-    @staticmethod
-    def candidates(kernel: Kernel, machine: Machine) -> Iterator["AttentionTiles"]:
-        yield from map(AttentionTiles, range(machine.registers // 8, 0, -1))
-
-    def work(self, kernel: Kernel, machine: Machine, calls: Calls) -> Work:
-        lanes, rows = lanes_of(machine, kernel.stages[0]), calls.trips(kernel.shared[-1])
-        tiles = -(-rows // (lanes * self.vectors))
-        work = Work(calls.points(kernel.shared[:-1]) * tiles)
-        # A band wastes half a tile on its diagonal, which matters when there are few tiles.
-        swept = (tiles + (kernel.band is not None)) * self.vectors / rows
-        loads = {1: 1.6, 3: 1.15}.get(self.vectors, 1 + 0.4 / self.vectors)
-        sums = sum(calls.points(stage.loops) for stage in kernel.stages if stage.is_contraction)
-        work["product"] = swept * loads * sums
-        return work

@@ -10,7 +10,7 @@ from opweave.dialect.core.scalar import Loop
 from opweave.kernel.loops import are_alike, merge_loops, stride
 from opweave.kernel.pieces import Piece, cut_along, pieces_of
 from opweave.kernel.stages import Kernel, extent_of
-from opweave.kernel.steps import last_reads, steps_of
+from opweave.kernel.steps import is_long, last_reads, steps_of
 from opweave.lowering.cpu.schedules.accesses import (
     accesses_of,
     is_interleaved,
@@ -24,6 +24,8 @@ from opweave.lowering.schedules import power_of_two
 from opweave.runtime.cpu.machine import Machine
 
 STAGED_ROWS = 64
+STREAMS = 8  # Rows that a wide tile reads side by side: as many as prefetchers follow well.
+FEW_LANES = 4  # A piece that is no longer is not worth a mask.
 WIDEST_BLOCK = 8192
 MOST_PIECES = 81  # Both borders of four axes.
 
@@ -70,7 +72,15 @@ class Tiles(CpuSchedule):
             block = self.block if step.loops or width == self.block else None
             row = step.loops[-1] if step.loops else None
             counter.sweep(step.stages, [*others, *step.loops], lane, width, block, row)
+            if any(stage.kind == "reduce" for stage in step.stages):
+                passes = -(-calls.points(step.loops) // pass_height(self.block, width))
+                work["pass"] += calls.points(others) * passes * -(-calls.trips(lane) // width)
         return work
+
+
+def pass_height(block: int, width: int) -> int:
+    """The rows of a reduction that a tile adds up in registers. A wide one reads few at a time."""
+    return STREAMS if block > 4 * width else STAGED_ROWS
 
 
 def _widths(widest: int, lane: Loop, machine: Machine) -> list[int]:
@@ -153,7 +163,12 @@ class Pieces(CpuSchedule):
             width = vector_width(piece.stages, machine, lane, stop - start)
             lengths = {x: abs(calls(b - a)) for x, (a, b) in piece.ranges.items()}
             share = math.prod(n / calls.trips(x) for x, n in lengths.items() if x is not lane)
-            counter.sweep(piece.stages, others, lane, width, share=share, length=lengths.get(lane))
+            if is_long(stop - start, FEW_LANES):
+                counter.sweep(
+                    piece.stages, others, lane, width, share=share, length=lengths.get(lane)
+                )
+            else:
+                counter.sweep(piece.stages, others, None, share=share * (stop - start))
         return work
 
 
