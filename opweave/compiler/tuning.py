@@ -1,8 +1,9 @@
 """Finds each kernel's fastest schedule by timing the candidates in the whole program."""
 
+import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from opweave.kernel.stages import Kernel
@@ -28,7 +29,10 @@ class Trials:
     def candidates(self) -> list[Schedule]:
         """Where the untuned choice depends on a size, only its branch for these sizes changes."""
         others = dict.fromkeys(schedule.chosen(self.sizes) for schedule in self.ranked)
-        return [self.ranked[0].with_chosen(self.sizes, other) for other in others]
+        # The best two of each family come first, since estimates differ most between families.
+        before = defaultdict[type, Iterator[int]](itertools.count)
+        ordered = sorted(others, key=lambda schedule: next(before[type(schedule)]) > 1)
+        return [self.ranked[0].with_chosen(self.sizes, other) for other in ordered]
 
     def nanoseconds(self, schedule: Schedule) -> float:
         """Other work on the machine only ever adds time, so this is a low quartile."""

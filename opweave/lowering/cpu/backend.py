@@ -11,6 +11,7 @@ from opweave.lowering.cpu.codegen.attention_rows import emit_attention_rows
 from opweave.lowering.cpu.codegen.contraction import emit_register_tiles
 from opweave.lowering.cpu.codegen.fourier import emit_fourier
 from opweave.lowering.cpu.codegen.frame import Frame
+from opweave.lowering.cpu.codegen.matrix_tiles import emit_matrix_tiles
 from opweave.lowering.cpu.codegen.panels import emit_panels
 from opweave.lowering.cpu.codegen.pieces import emit_pieces
 from opweave.lowering.cpu.codegen.rows import emit_rows
@@ -23,6 +24,7 @@ from opweave.lowering.cpu.host.backend import HostBackend
 from opweave.lowering.cpu.schedules.attention import AttentionRows, AttentionTiles
 from opweave.lowering.cpu.schedules.families import candidates, ranked
 from opweave.lowering.cpu.schedules.fourier import Butterflies
+from opweave.lowering.cpu.schedules.matrix_tiles import MatrixTiles
 from opweave.lowering.cpu.schedules.products import QuantizedPanels, RegisterTiles
 from opweave.lowering.cpu.schedules.scans import Scan, Sort
 from opweave.lowering.cpu.schedules.stencils import Stencils
@@ -43,6 +45,7 @@ _EMITTERS: dict[type[Schedule], Callable[[Frame, Any], None]] = {
     AttentionTiles: emit_attention,
     Butterflies: emit_fourier,
     BySize: _emit_by_size,
+    MatrixTiles: emit_matrix_tiles,
     Pieces: emit_pieces,
     QuantizedPanels: emit_panels,
     RegisterTiles: emit_register_tiles,

@@ -14,6 +14,7 @@ import llvmlite.binding as llvm
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
+llvm.initialize_native_asmparser()
 # Strength reduction takes a third of LLVM's time, and our addresses are lifted already.
 llvm.set_option("opweave", "-disable-lsr")
 # llvmlite takes one lock around every call. Each compile here has its own LLVM context and target
@@ -52,6 +53,12 @@ class Machine:
     def has_masks(self) -> bool:
         """Whether it has AVX-512."""
         return "+avx512bw" in self.features.split(",")
+
+    @functools.cached_property
+    def has_matrix_unit(self) -> bool:
+        """Whether it has AMX, and the one system that we know how to ask for it."""
+        has_all = self.has_masks and self.has("amx-bf16") and self.has("amx-int8")
+        return has_all and "linux" in self.triple
 
     @functools.cached_property
     def lanes(self) -> int:

@@ -15,6 +15,7 @@ from opweave.errors import CheckError
 from opweave.lowering.cpu.codegen.evaluator import Evaluator
 from opweave.lowering.cpu.codegen.frame import Frame
 from opweave.lowering.cpu.codegen.tile import Tile
+from opweave.lowering.cpu.schedules.attention import AttentionTiles
 from opweave.lowering.schedules import forcing
 
 X = np.arange(5 * 37, dtype=np.float32).reshape(5, 37) % 7
@@ -116,7 +117,9 @@ def test_spare_lanes_that_are_left_unset_are_found(name, monkeypatch):
     f, shapes = SPARE_LANES[name]
     monkeypatch.setattr(Tile, "_clear", lambda *args: None)
     inputs = [dsl.TensorType("f32", [*s[:-2], f"n{s[-2]}", s[-1]]) for s in shapes]
-    packing = forcing(lambda _, found: max(found, key=lambda x: getattr(x, "packs", False)))
+    packing = forcing(
+        lambda _, found: max(found, key=lambda x: getattr(x, "packs", type(x) is AttentionTiles))
+    )
     with packing, pytest.raises(CheckError, match="reads memory that nothing wrote"):
         dsl.graph(f, inputs=inputs)(*(np.ones(shape, np.float32) for shape in shapes))
 

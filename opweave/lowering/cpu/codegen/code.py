@@ -17,6 +17,7 @@ from opweave.lowering.codegen.builder import POINTER, Reg, Word, vector_of
 _ANYWHERE = 1
 LINE = 64  # Bytes in a cache line.
 SPARE_BYTES = 256  # As many as the widest vector of a sweep has.
+_REQUEST_MATRIX_UNIT = 158, 0x1023, 18  # arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)
 _SEQUENTIAL = 7  # LLVM's strongest memory ordering.
 
 
@@ -203,13 +204,28 @@ class Code(Arithmetic):
             op_bundle_sizes=mlir.attribute("array<i32>"),
         )
 
+    def _inline(self, text: str, rules: Sequence[str], *args: Word, returns: str = "") -> Reg:
+        return self.effect(
+            "llvm.inline_asm",
+            [*map(self.word, args)],
+            returns,
+            asm_string=ir.StringAttr.get(text),
+            constraints=ir.StringAttr.get(",".join(rules)),
+            has_side_effects=ir.UnitAttr.get(),
+        )
+
     def clobber(self, registers: Sequence[str]) -> None:
         """Emits nothing, but tells LLVM that no value survives in these registers."""
-        constraints = ir.StringAttr.get(",".join(f"~{{{name}}}" for name in registers))
-        text, unit = ir.StringAttr.get(""), ir.UnitAttr.get()
-        self.effect(
-            "llvm.inline_asm", [], asm_string=text, constraints=constraints, has_side_effects=unit
-        )
+        self._inline("", [f"~{{{name}}}" for name in registers])
+
+    def assembly(self, text: str, *args: Word) -> None:
+        """Instructions that may read and write memory. They find `args` in `$0`, `$1` and so on."""
+        self._inline(text, [*["r"] * len(args), "~{memory}"], *args)
+
+    def request_matrix_unit(self) -> Reg:
+        """Whether Linux lets this process use AMX. Asking again is quick."""
+        rules = ["={rax}", "0", "{rdi}", "{rsi}", "~{rcx}", "~{r11}", "~{memory}"]
+        return self._inline("syscall", rules, *_REQUEST_MATRIX_UNIT, returns="i64").eq(0)
 
     def function_address(self, name: str, inputs: Sequence[str], output: str = "") -> Reg:
         self._declare(name, inputs, output)

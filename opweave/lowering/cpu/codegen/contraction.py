@@ -5,22 +5,21 @@ that keep the panel in cache, and runs the epilogue on each register tile as it 
 """
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from opweave import dims
 from opweave.dialect.core import scalar
-from opweave.dialect.core.scalar import Loop, Memory
+from opweave.dialect.core.scalar import Loop
 from opweave.kernel.loops import stride
-from opweave.kernel.stages import Stage, extent_of, offset_of
+from opweave.kernel.stages import extent_of
 from opweave.kernel.steps import Step, is_long
-from opweave.lowering.codegen.arithmetic import memory_type
 from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.cpu.codegen.code import LINE
 from opweave.lowering.cpu.codegen.frame import Frame, sum_type
 from opweave.lowering.cpu.codegen.narrow_products import NarrowSides
 from opweave.lowering.cpu.codegen.register_tile import multiply, tallest_tile
+from opweave.lowering.cpu.codegen.sum_blocks import SumBlocks
 from opweave.lowering.cpu.codegen.tile import Tile
 from opweave.lowering.cpu.schedules.products import (
     DEPTH,
@@ -35,17 +34,6 @@ from opweave.lowering.cpu.schedules.products import (
 
 UNCACHED = 2**16  # Elements of a matrix that is too large to stay in the level 1 cache.
 FROM_CACHE, FROM_MEMORY = 512, 2048  # The bytes by which a prefetch must lead.
-
-
-def _depth_blocks(loops: Sequence[Loop], depth: int) -> tuple[int, int]:
-    """Which summed loop is cut, and into steps of how many. Those before it go one at a time."""
-    position, inside = len(loops) - 1, 1
-    while position > 0 and not is_long(loops[position].extent * inside, depth):
-        position, inside = position - 1, inside * int(loops[position].extent)
-    step, extent = max(depth // max(inside, 1), 1), loops[position].extent
-    if isinstance(extent, int) and extent:
-        step = -(-extent // -(-extent // step))
-    return position, step
 
 
 def emit_register_tiles(frame: Frame, schedule: RegisterTiles) -> None:
@@ -71,12 +59,9 @@ class _Contraction:
         self.tiles_share = self.row is not None and is_long(self.row.extent, self.tallest)
         self.epilogue = Step((self.row,) if self.row else (), epilogue)
         self.terms = schedule.terms
-        self.cut, step = _depth_blocks(self.summed, schedule.depth * self.terms)
-        self.step = -(-step // self.terms) * self.terms
-        self.in_blocks = self.cut > 0 or is_long(self.summed[0].extent, self.step)
+        self.blocks = SumBlocks(frame, self.summed, schedule.depth * self.terms, self.terms)
         self.row_blocks = Loop.named("rows", dims.ceil_divide(product.rows, schedule.rows))
         self.top = Loop.named("top", schedule.rows)
-        self.front = Loop.named("front", self.summed[self.cut].extent)
 
     def emit(self, tasks: Sequence[Loop]) -> None:
         frame, code, tile, stage = self.frame, self.code, self.tile, self.product.stage
@@ -84,7 +69,7 @@ class _Contraction:
         frame.places[stage.target] = tile.rows(
             self.block_rows, self.row.dim - self.top.dim if self.row else 0, sums
         )
-        with frame.tasks(tasks), ExitStack() as blocks:
+        with frame.tasks(tasks):
             ranges: dict[Loop, tuple[Word, Word]] = {}
             frame.values[self.top] = top = (
                 0
@@ -96,19 +81,8 @@ class _Contraction:
                     top,
                     code.minimum(top + self.block_rows, frame.size(self.row.extent)),
                 )
-            # An empty sum still takes one block, which writes its zeros.
-            counts = [frame.size(loop.extent) for loop in self.summed[: self.cut + 1]]
-            first, last = code.word(1, "i1"), code.word(1, "i1")
-            for loop, count in zip(self.summed, counts, strict=False):
-                step = self.step if loop is self.summed[self.cut] else 1
-                start = blocks.enter_context(code.loop(0, code.maximum(count, 1), step))
-                ranges[loop] = start, code.minimum(start + step, count)
-                first, last = (
-                    first & code.word(start).eq(0),
-                    last & (code.word(start + step) >= count),
-                )
-            frame.values[self.front] = ranges[self.summed[self.cut]][0]
-            self._block(ranges, ~first if self.in_blocks else False, last)
+            with self.blocks.each() as (summed, first, last):
+                self._block({**ranges, **summed}, self.blocks.are_several and ~first, last)
 
     def _block(
         self, ranges: dict[Loop, tuple[Word, Word]], accumulate: Reg | bool, last: Reg
@@ -127,27 +101,14 @@ class _Contraction:
         ):
             product = replace(product, ahead=FROM_CACHE if self.tiles_share else FROM_MEMORY)
         if len(self.summed) == 1 and narrow(product.scalars) is not None:
-            sides = NarrowSides(self.tile, product, ranges, self.step, self.terms)
+            sides = NarrowSides(self.tile, product, ranges, self.blocks.step, self.terms)
             multiply(self.tile, sides.product, sides.ranges, accumulate, ahead, sides.copy, finish)
         else:
             multiply(self.tile, product, ranges, accumulate, ahead, after_tile=finish)
 
     def _pack(self, ranges: dict[Loop, tuple[Word, Word]]) -> Product:
-        """Copies this block of the panel, computing what it needs, into scratch rows."""
-        vectors, cut, inside = (
-            self.product.vectors,
-            self.summed[self.cut],
-            self.summed[self.cut + 1 :],
-        )
-        vectors = vectors.args[0] if self.terms > 1 else vectors
-        panel = Memory(vectors.dtype, (1,))
-        row = (cut.dim - self.front.dim) * extent_of(inside) + offset_of(inside)
-        self.frame.places[panel] = self.tile.rows(
-            self.step * extent_of(inside), row, memory_type(vectors.dtype)
-        )
-        loops = (*self.summed, self.tile.lane)
-        self.tile.sweep(Step(self.summed, [Stage("map", panel, loops, 0, vectors)]), ranges)
-        return replace(self.product, vectors=scalar.load(panel, [offset_of(loops)]))
+        vectors = self.product.vectors.args[0] if self.terms > 1 else self.product.vectors
+        return replace(self.product, vectors=self.blocks.packed(self.tile, vectors, ranges))
 
     def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Any:
         """Fetches the next block of a packed weight, evenly over the steps that this one takes."""
@@ -162,8 +123,7 @@ class _Contraction:
         )
         frame.values |= {loop: frame.range_of(loop, ranges)[0] for loop in self.summed} | {own: 0}
         start = frame.at().pointer(place, load.indices[0])
-        low, high = ranges[self.summed[self.cut]]
-        length = (high - low) * frame.size(extent_of(self.summed[self.cut + 1 :])) * row_bytes
+        length = self.blocks.terms_in(ranges) * row_bytes
         top, bottom = ranges[self.row]
         tiles = code.maximum((bottom - top + self.tallest - 1) // self.tallest, 1)
         pace = code.minimum((row_bytes * self.terms + tiles - 1) // tiles, LINE)

@@ -5,8 +5,8 @@ tile. Its temporaries are rows of `block` lanes in scratch memory. They are read
 whatever writes a row of the last tile also gives a value to each spare lane that will be read.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, cast
 
 from opweave import dims
 from opweave.dialect.core.scalar import Loop, Memory, Scalar
@@ -16,8 +16,9 @@ from opweave.kernel.stages import Stage, extent_of, offset_of
 from opweave.kernel.steps import Step, is_long, is_multiple, last_reads, steps_of
 from opweave.lowering.codegen.arithmetic import combine
 from opweave.lowering.codegen.builder import Reg, Word, bytes_of
-from opweave.lowering.cpu.codegen.evaluator import Lanes, Place
+from opweave.lowering.cpu.codegen.evaluator import Evaluator, Lanes, Place
 from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, MOST_UNROLLED, Frame, Ranges, sum_type
+from opweave.lowering.cpu.codegen.prefetching import prefetch_ahead
 from opweave.lowering.cpu.schedules.accesses import (
     accesses_of,
     is_interleaved,
@@ -35,6 +36,8 @@ from opweave.lowering.cpu.schedules.sweeps import (
     pass_height,
     with_lanes,
 )
+
+_Then: TypeAlias = Callable[[Evaluator], None] | None
 
 
 class Tile:
@@ -102,9 +105,27 @@ class Tile:
             self.block & -self.block,
         )
 
-    def sweep(self, step: Step, ranges: Ranges) -> None:
+    def visit(
+        self,
+        value: Scalar,
+        loops: Sequence[Loop],
+        ranges: Ranges,
+        width: int,
+        take: Callable[[Evaluator, Reg], None],
+    ) -> None:
+        """Hands each vector of `value` to `take`, with 0 in its spare lanes."""
+        stage = Stage("map", Memory(value.dtype, (1,)), (*loops, self.lane), 0, value)
+
+        def then(at: Evaluator) -> None:
+            prefetch_ahead(self.frame, at, [stage], loops)
+            vector, mask = self.code.spread(at.held[stage.target], width), at.lanes.mask
+            take(at, self.code.select(mask, vector, 0) if mask else vector)
+
+        self.sweep(Step(tuple(loops), [stage]), ranges, width, then)
+
+    def sweep(self, step: Step, ranges: Ranges, width: int = 0, then: _Then = None) -> None:
         """Runs a step's stages over its loops. The last one goes in passes of a few rows."""
-        frame, code, width = self.frame, self.code, self.width_for(step.stages)
+        frame, code, width = self.frame, self.code, width or self.width_for(step.stages)
         reductions = [stage for stage in step.stages if stage.kind == "reduce"]
         staged = self._transposed(step)
         row = step.loops[-1] if step.loops else None
@@ -112,7 +133,7 @@ class Tile:
         self._clear_unswept(step, ranges, width)
         in_passes = row and (staged or (reductions and is_long(extent_of(step.loops), 4 * STREAMS)))
         if not in_passes or row is None:
-            self._pass(step, step.loops, ranges, width, accumulate=False)
+            self._pass(step, step.loops, ranges, width, then, accumulate=False)
             return
         for lanes in self.vectors(width) if reductions else ():
             at = frame.at(lanes)
@@ -135,7 +156,7 @@ class Tile:
                     (outside[memory], offset, frame.places[key].pointer, isinstance(key, Scalar))
                 )
             self._copy_transposed([c for c in copies if c[3]], row, start, stop)
-            self._pass(step, [row], {row: (start, stop)}, width, accumulate=True)
+            self._pass(step, [row], {row: (start, stop)}, width, then, accumulate=True)
             self._copy_transposed([c for c in copies if not c[3]], row, start, stop)
             frame.places.clear()
             frame.places.update(outside)
@@ -173,18 +194,26 @@ class Tile:
             code.store(zeros, frame.at().pointer(place, place.offset))
 
     def _pass(
-        self, step: Step, loops: Sequence[Loop], ranges: Ranges, width: int, accumulate: bool
+        self,
+        step: Step,
+        loops: Sequence[Loop],
+        ranges: Ranges,
+        width: int,
+        then: _Then,
+        accumulate: bool,
     ) -> None:
         frame, reductions = (
             self.frame,
             [stage for stage in step.stages if stage.kind == "reduce"],
         )
-        if not reductions and self._is_interleaved(step, loops, ranges):
+        if not (reductions or then) and self._is_interleaved(step, loops, ranges):
             return self._interleave(step, loops, ranges, width)
         if not reductions:  # Nothing is carried from row to row, so memory is walked in order.
             with frame.loops(loops, ranges):
                 for lanes in self.vectors(width):
-                    frame.evaluate(frame.at(lanes), step.stages, {})
+                    frame.evaluate(at := frame.at(lanes), step.stages, {})
+                    if then:
+                        then(at)
             return
         for lanes in self.vectors(width):
             totals = {

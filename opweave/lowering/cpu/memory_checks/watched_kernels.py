@@ -55,6 +55,10 @@ class _WatchedCode(Code):
         super().store(written, self._shadow(pointer), mask)
         super().store(value, pointer, mask)
 
+    def request_matrix_unit(self) -> Reg:
+        """Its loads and stores would pass the shadow by."""
+        return self.word(0, "i1")
+
     def finish(self, result: Word | None = None) -> None:
         with self.when(self._has_read_unset.get()):
             super().store(1, self.offset(self.args[0], VERDICT))

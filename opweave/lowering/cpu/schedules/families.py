@@ -10,6 +10,7 @@ from opweave.lowering.cpu.schedules.attention import AttentionRows, AttentionTil
 from opweave.lowering.cpu.schedules.by_size import choose_by_size
 from opweave.lowering.cpu.schedules.costs import CALLS, CpuSchedule, likely_calls
 from opweave.lowering.cpu.schedules.fourier import Butterflies
+from opweave.lowering.cpu.schedules.matrix_tiles import MatrixTiles
 from opweave.lowering.cpu.schedules.products import (
     QuantizedPanels,
     RegisterTiles,
@@ -23,7 +24,7 @@ from opweave.runtime.cpu.machine import Machine
 
 _BY_KIND: dict[str, tuple[Any, ...]] = {
     "map": (Rows, Tiles, Pieces, Scalars),
-    "reduce": (RegisterTiles, Rows, Tiles, Stencils),
+    "reduce": (RegisterTiles, MatrixTiles, Rows, Tiles, Stencils),
     "scan": (Scan,),
     "scatter": (Tiles, Pieces, Updates, Scalars),
     "sequence": (Tiles, Scalars),

@@ -23,6 +23,10 @@ _KINDS = {
     "product": (0.15, 0.14),  # A multiply-add of a register tile.
     "operand": (0.02, 0.11),  # A load of a register tile.
     "tile": (8, 28),  # Starting and finishing a register tile.
+    "matrix": (6, 6),  # An instruction of the matrix unit.
+    "square": (150, 150),  # Starting and finishing its square of sums.
+    "strip": (3.5, 3.5),  # A row of a plane of its scalars.
+    "word": (6, 6),  # The same for its vectors.
     "digit": (1.5, 2.5),  # An element, in a pass of a radix sort.
 }
 # By whether the CPU has AVX-512. Others are priced as AVX2 is.

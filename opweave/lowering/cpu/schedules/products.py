@@ -5,7 +5,7 @@ tile is wide. The other operand, the *scalars*, is broadcast an element at a tim
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -128,6 +128,20 @@ def is_panel(product: Product, width: int) -> bool:
     offsets = [x.indices[0] for x in scalar.walk([node]) if x.op == "load"]
     step = stride(offsets[0], product.stage.inner[-1])
     return stride(offsets[0], own) == 1 and isinstance(step, int) and 0 < step <= PANEL_COLUMNS
+
+
+def depth_blocks(loops: Sequence[Loop], depth: int, terms: int) -> tuple[int, int]:
+    """Which summed loop is cut, and into steps of how many. Those before it go one at a time.
+
+    Steps of the last loop are multiples of `terms`.
+    """
+    position, inside = len(loops) - 1, 1
+    while position > 0 and not is_long(loops[position].extent * inside, depth):
+        position, inside = position - 1, inside * int(loops[position].extent)
+    step, extent = max(depth // max(inside, 1), 1), loops[position].extent
+    if isinstance(extent, int) and extent:
+        step = -(-extent // -(-extent // step))
+    return position, -(-step // terms) * terms if position == len(loops) - 1 else step
 
 
 def heights_of(tallest: int) -> list[int]:
