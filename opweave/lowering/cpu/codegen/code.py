@@ -112,6 +112,14 @@ class Code(Arithmetic):
         else:
             self.effect("llvm.store", [value, pointer], alignment=mlir.integer(_ANYWHERE))
 
+    def store_in_order(self, value: Reg, pointer: Reg, lanes: int) -> None:
+        """So many lanes at a time. LLVM would choose another order, which misleads prefetchers."""
+        for first in range(0, value.lanes, lanes := min(lanes, value.lanes)):
+            if first:
+                self.assembly("")
+            part = self.shuffle(value, value, range(first, first + lanes))
+            self.store(part, self.offset(pointer, first, value.element))
+
     def field(self, record: Reg, word: Word, element: str = "i64") -> Reg:
         """Reads a word of an array of i64s and pointers."""
         return self.load(self.offset(record, word), element)

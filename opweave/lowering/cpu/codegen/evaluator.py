@@ -198,6 +198,8 @@ class Evaluator(BaseEvaluator[Code]):
                 # truncated from wider integers it stores the wide one, over what comes next.
                 mask = code.opaque(mask)
             self._prefetch_past_mask(place, first := self.pointer(place, offset), mask)
+            if place.is_large and not mask:
+                return code.store_in_order(value, first, self._in_register(place))
             code.store(value, first, mask)
         elif offsets:
             store_near(

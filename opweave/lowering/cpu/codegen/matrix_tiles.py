@@ -17,7 +17,6 @@ from opweave.lowering.cpu.codegen import matrix_unit
 from opweave.lowering.cpu.codegen.evaluator import Evaluator, Lanes, Place
 from opweave.lowering.cpu.codegen.frame import Frame, Ranges, sum_type
 from opweave.lowering.cpu.codegen.matrix_unit import Columns, Strip
-from opweave.lowering.cpu.codegen.prefetching import prefetch_ahead
 from opweave.lowering.cpu.codegen.sum_blocks import SumBlocks
 from opweave.lowering.cpu.codegen.tile import Tile
 from opweave.lowering.cpu.schedules.matrix_tiles import SIDE, MatrixTiles, operands_of, panel_loop
@@ -174,9 +173,4 @@ class _MatrixProduct:
         offset = (self.row.dim - top.dim) * PANEL_COLUMNS + tile.lane.dim - tile.first
         frame.places[stage.target] = Place(sums, element, offset)
         with code.when(is_last):
-            step = Step((self.row,), frame.kernel.stages[1:])
-            tile.sweep(
-                step,
-                {self.row: rows},
-                then=lambda at: prefetch_ahead(frame, at, step.stages, step.loops),
-            )
+            tile.finish(Step((self.row,), frame.kernel.stages[1:]), {self.row: rows})

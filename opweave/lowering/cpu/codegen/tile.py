@@ -37,7 +37,7 @@ from opweave.lowering.cpu.schedules.sweeps import (
     with_lanes,
 )
 
-_Then: TypeAlias = Callable[[Evaluator], None] | None
+_Then: TypeAlias = Callable[[Evaluator], None]
 
 
 class Tile:
@@ -123,7 +123,15 @@ class Tile:
 
         self.sweep(Step(tuple(loops), [stage]), ranges, width, then)
 
-    def sweep(self, step: Step, ranges: Ranges, width: int = 0, then: _Then = None) -> None:
+    def finish(self, step: Step, ranges: Ranges) -> None:
+        """Sweeps a product's epilogue, whose rows are too short for the hardware to foresee."""
+        self.sweep(
+            step, ranges, then=lambda at: prefetch_ahead(self.frame, at, step.stages, step.loops)
+        )
+
+    def sweep(
+        self, step: Step, ranges: Ranges, width: int = 0, then: _Then = lambda at: None
+    ) -> None:
         """Runs a step's stages over its loops. The last one goes in passes of a few rows."""
         frame, code, width = self.frame, self.code, width or self.width_for(step.stages)
         reductions = [stage for stage in step.stages if stage.kind == "reduce"]
@@ -206,14 +214,13 @@ class Tile:
             self.frame,
             [stage for stage in step.stages if stage.kind == "reduce"],
         )
-        if not (reductions or then) and self._is_interleaved(step, loops, ranges):
-            return self._interleave(step, loops, ranges, width)
+        if not reductions and self._is_interleaved(step, loops, ranges):
+            return self._interleave(step, loops, ranges, width, then)
         if not reductions:  # Nothing is carried from row to row, so memory is walked in order.
             with frame.loops(loops, ranges):
                 for lanes in self.vectors(width):
                     frame.evaluate(at := frame.at(lanes), step.stages, {})
-                    if then:
-                        then(at)
+                    then(at)
             return
         for lanes in self.vectors(width):
             totals = {
@@ -240,7 +247,9 @@ class Tile:
         is_small = sum(len(stage.nodes) for stage in step.stages) < MOST_UNROLLED
         return is_small and any(is_interleaved(x, self.lane, loops[-1]) for x in accesses)
 
-    def _interleave(self, step: Step, loops: Sequence[Loop], ranges: Ranges, width: int) -> None:
+    def _interleave(
+        self, step: Step, loops: Sequence[Loop], ranges: Ranges, width: int, then: _Then
+    ) -> None:
         """The last loop is unrolled, so that a vector's memory is read and written at one time."""
         frame, (*outer, row) = self.frame, loops
         stores = [
@@ -257,6 +266,7 @@ class Tile:
                     frame.values[row] = position
                     points.append(frame.at(lanes))
                     frame.evaluate(points[-1], step.stages, {})
+                    then(points[-1])
                 for memory, place, offset in stores:
                     points[0].write_interleaved(place, offset, [at.held[memory] for at in points])
         frame.places |= {memory: place for memory, place, _ in stores}

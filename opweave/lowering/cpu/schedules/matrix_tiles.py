@@ -22,6 +22,7 @@ from opweave.lowering.cpu.schedules.products import (
     Product,
     as_product,
     depth_blocks,
+    leaps,
     narrow,
     tiles_of,
 )
@@ -151,6 +152,7 @@ class MatrixTiles(CpuSchedule):
         work["square"], work["task"] = batch * squares * passes, work.tasks
         work["strip"] = across * rows * steps * operands.pieces[0]
         work["word"] = down * columns * steps * operands.terms / SIDE * operands.pieces[1]
+        work["leap"] = leaps(kernel, product, calls, self.panels * PANEL_COLUMNS)
         counter, (*outer, last) = Counter(kernel, machine, calls, work), stage.inner
         for side, nest, along, width, block, times in (
             (0, [*others, *outer, row], last, operands.terms, self.depth, across),

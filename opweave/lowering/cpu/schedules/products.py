@@ -20,7 +20,7 @@ from opweave.kernel.stages import Kernel, Stage, extent_of
 from opweave.kernel.steps import is_long
 from opweave.lowering.cpu.schedules.accesses import Access, is_transposed, vector_width
 from opweave.lowering.cpu.schedules.costs import Calls, Count, CpuSchedule, Work
-from opweave.lowering.cpu.schedules.counting import Counter
+from opweave.lowering.cpu.schedules.counting import CACHED_BYTES, Counter
 from opweave.lowering.schedules import misfit
 from opweave.passes.weights.prepare import PANEL_COLUMNS
 from opweave.runtime.cpu.machine import Machine
@@ -29,6 +29,7 @@ DEPTH = 512  # The rows of a panel that stay in cache, and the f32 terms that ar
 MOST_ROWS = 12  # Of a register tile. Each needs an address of its own.
 MOST_BLOCK_ROWS = 1024
 FEWEST_TASKS = 8
+MOST_STREAMS = 32  # Rows that the hardware can fetch ahead in.
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,15 @@ def depth_blocks(loops: Sequence[Loop], depth: int, terms: int) -> tuple[int, in
     return position, -(-step // terms) * terms if position == len(loops) - 1 else step
 
 
+def leaps(kernel: Kernel, product: Product, calls: Calls, width: int) -> Count:
+    """How often going down a panel leaves the part of a large result that the cache has fetched."""
+    size = sum(calls(dims.product(x.shape)) * x.dtype.size_in_bytes for x in kernel.outputs)
+    panels = -(-calls.trips(product.stage.outer[-1]) // width)
+    return (
+        (size > 4 * CACHED_BYTES) * (panels > 1) * panels * calls.points(product.stage.outer[:-1])
+    )
+
+
 def heights_of(tallest: int) -> list[int]:
     """Of the register tiles for a symbolic number of rows."""
     return sorted({tallest, (tallest + 1) // 2, 1}, reverse=True)
@@ -204,6 +214,8 @@ class RegisterTiles(CpuSchedule):
         epilogue = kernel.stages[1:]
         counter.sweep(epilogue, nest, lane, vector_width(epilogue, machine, lane, width), width)
         self._count_vectors(counter, product, panels * depth, blocks, tiles)
+        if self.rows > MOST_STREAMS:
+            work["leap"] = leaps(kernel, product, calls, width) * np.maximum(1 - depth / 128, 0)
         best = _block_rows(product, machine, vectors, self.packs)
         work["product"] = work["product"] * misfit((self.rows, best), (self.depth, DEPTH))
         return work
