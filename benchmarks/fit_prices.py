@@ -88,7 +88,7 @@ class Model:
 def write(prices, column):
     def replaced(match):
         pair = match[2].split(", ")
-        pair[column] = f"{prices[match[1]]:.2g}".replace("e+0", "e")
+        pair[column] = f"{float(f'{prices[match[1]]:.2g}'):g}"
         return f'"{match[1]}": ({", ".join(pair)})'
 
     path = Path(table.__file__)

@@ -89,7 +89,7 @@ class _Contraction:
     ) -> None:
         def finish(start: Word, stop: Word) -> None:
             with self.code.when(last):
-                self.tile.finish(self.epilogue, {self.row: (start, stop)} if self.row else {})
+                self.tile.sweep_ahead(self.epilogue, {self.row: (start, stop)} if self.row else {})
 
         ahead = self._prefetcher(ranges)
         product = self.product if self.direct else self._pack(ranges)

@@ -173,4 +173,4 @@ class _MatrixProduct:
         offset = (self.row.dim - top.dim) * PANEL_COLUMNS + tile.lane.dim - tile.first
         frame.places[stage.target] = Place(sums, element, offset)
         with code.when(is_last):
-            tile.finish(Step((self.row,), frame.kernel.stages[1:]), {self.row: rows})
+            tile.sweep_ahead(Step((self.row,), frame.kernel.stages[1:]), {self.row: rows})

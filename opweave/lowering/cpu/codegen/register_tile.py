@@ -1,18 +1,22 @@
 """The register tile of a contraction: rows of broadcast scalars times vectors of lanes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from opweave import dims
 from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Scalar
+from opweave.kernel.loops import stride
 from opweave.kernel.stages import Stage
 from opweave.kernel.steps import is_multiple
 from opweave.lowering.codegen.arithmetic import combine, register_type
 from opweave.lowering.codegen.builder import Reg, Word
+from opweave.lowering.cpu.codegen.code import LINE
 from opweave.lowering.cpu.codegen.evaluator import Lanes
 from opweave.lowering.cpu.codegen.frame import Ranges
 from opweave.lowering.cpu.codegen.narrow_products import multiply_add
+from opweave.lowering.cpu.codegen.prefetching import prefetch_ahead
 from opweave.lowering.cpu.codegen.tile import Tile
 from opweave.lowering.cpu.schedules.products import (
     Product,
@@ -111,10 +115,15 @@ def _register_tile(
         if product.ahead:
             frame.values[own] = first if is_temporary else 0
             _prefetch_panel(tile, vectors, product.ahead)
+        _prefetch_rows(tile, product, start + height)
         loaded = []
         for column, mask in zip(columns, masks, strict=True):
             frame.values[own] = first + column if is_temporary else column
-            loaded.append(code.spread(frame.at(Lanes(own, width, mask)).scalar(vectors), width))
+            loaded.append(
+                code.spread((at := frame.at(Lanes(own, width, mask))).scalar(vectors), width)
+            )
+            if not (product.ahead or is_temporary):
+                prefetch_ahead(frame, at, [replace(stage, value=vectors)], stage.inner)
         for position, sums in zip(rows, totals, strict=True):
             frame.values.update({product.row: position} if product.row else {})
             factor = code.spread(frame.at().scalar(product.scalars), width)
@@ -154,6 +163,20 @@ def _prefetch_panel(tile: Tile, vectors: Scalar, ahead: int) -> None:
     offset = load.indices[0] if place.offset is None else place.offset
     start = tile.frame.at().pointer(place, offset)
     tile.code.prefetch(start, tile.block * load.dtype.size_in_bytes, level=1, ahead=ahead)
+
+
+def _prefetch_rows(tile: Tile, product: Product, first: Word) -> None:
+    """A line of the next tile's scalars. The hardware does not follow so many short rows."""
+    frame, load, summed = tile.frame, product.scalars, product.stage.inner[-1]
+    if not (load.op == "load" and product.row and frame.places[load.detail].is_large):
+        return
+    place, each = frame.places[load.detail], LINE // load.dtype.size_in_bytes
+    steps = stride(load.indices[0], product.row), stride(load.indices[0], summed)
+    if steps[0] is not None and steps[1] == 1:
+        term = frame.values[summed]
+        frame.values |= {product.row: first + term % each, summed: term - term % each}
+        tile.code.prefetch(frame.at().pointer(place, load.indices[0]), 1, level=1)
+        frame.values[summed] = term
 
 
 def _stays_inside(node: Scalar) -> bool:

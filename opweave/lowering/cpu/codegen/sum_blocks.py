@@ -39,7 +39,7 @@ class SumBlocks:
         self.frame.places[panel] = tile.rows(
             self.most_terms, self.position, memory_type(value.dtype)
         )
-        tile.sweep(Step(self.loops, [Stage("map", panel, loops, 0, value)]), ranges)
+        tile.sweep_ahead(Step(self.loops, [Stage("map", panel, loops, 0, value)]), ranges)
         return scalar.load(panel, [offset_of(loops)])
 
     @contextmanager

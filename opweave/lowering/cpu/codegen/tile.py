@@ -123,8 +123,8 @@ class Tile:
 
         self.sweep(Step(tuple(loops), [stage]), ranges, width, then)
 
-    def finish(self, step: Step, ranges: Ranges) -> None:
-        """Sweeps a product's epilogue, whose rows are too short for the hardware to foresee."""
+    def sweep_ahead(self, step: Step, ranges: Ranges) -> None:
+        """As `sweep`, for rows that are too short for the hardware to foresee."""
         self.sweep(
             step, ranges, then=lambda at: prefetch_ahead(self.frame, at, step.stages, step.loops)
         )

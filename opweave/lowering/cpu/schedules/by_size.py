@@ -12,9 +12,9 @@ from opweave.lowering.schedules import BySize, Schedule
 
 LIMITS = (1, 2, 4, 8, 16, 32, 64, 256, 4096)
 MOST_CHOICES = 5
-LEAST_GAIN = (
-    0.04  # In the mean over all calls of the time over the best, for which more code is compiled.
-)
+QUICK = 200_000  # Nanoseconds. A call that takes less counts for less.
+# In the mean over all calls of the time over the best, for which more code is compiled.
+LEAST_GAIN = 0.04
 
 
 @dataclass(eq=False)
@@ -30,6 +30,8 @@ def choose_by_size(
 ) -> Schedule:
     """A small decision tree over `sizes`. `costs` has a row for each schedule."""
     ratios = costs / costs.min(0)  # Not their logarithms, which would forgive a rare cliff.
+    weights = np.sqrt(np.minimum(costs.min(0) / QUICK, 1))
+    ratios = 1 + (ratios - 1) * weights / weights.mean()
 
     def loss(members: Any) -> float:
         return float((ratios @ members).min())

@@ -22,9 +22,8 @@ from opweave.runtime.cpu.machine import Machine
 
 THREADS = 4  # Code does not depend on the number of threads, so it is chosen for a few.
 LAUNCH, WAKING = 300, 2000  # The nanoseconds of any launch, and of sharing out its tasks.
-UNNOTICED = (
-    5000  # Added to each call's time, so that calls which are quick anyway count for little.
-)
+# Added to each call's time, so that calls which are quick anyway count for little.
+UNNOTICED = 5000
 CALLS = 256
 MOST_ELEMENTS, MOST_POINTS = 2**24, 2**32  # Of a tensor and of a stage, in a likely call.
 
@@ -68,6 +67,7 @@ def likely_calls(kernel: Kernel) -> Calls:
     # In half of the calls the dims are alike, and in the others one is much longer than the rest.
     shares = rng.random_sample((len(kernel.sizes), CALLS)) ** np.resize([0.3, 2], CALLS)
     bits = shares / shares.max(0) * rng.uniform(3, 21, CALLS)
+    bits *= rng.random_sample(bits.shape) > 0.1  # A batch is often one.
     limits = [(dims.product(x.shape), MOST_ELEMENTS) for x in (*kernel.inputs, *kernel.outputs)]
     limits += [(extent_of(stage.loops), MOST_POINTS) for stage in kernel.stages]
     for _ in range(12):
@@ -101,7 +101,7 @@ class CpuSchedule(Schedule):
 
     def whole_work(self, kernel: Kernel, machine: Machine, calls: Calls) -> Work:
         work = self.work(kernel, machine, calls)
-        work["byte"] = calls(kernel.bytes)
+        work["byte"] += calls(kernel.bytes)
         return work
 
     def costs(self, kernel: Kernel, machine: Machine, calls: Calls) -> Count:

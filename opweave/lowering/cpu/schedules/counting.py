@@ -12,7 +12,7 @@ from opweave.dialect.core.scalar import Loop, Memory, Scalar
 from opweave.dims import Quotient, Size
 from opweave.kernel.loops import stride
 from opweave.kernel.stages import Kernel, Stage
-from opweave.kernel.steps import is_multiple
+from opweave.kernel.steps import is_long, is_multiple
 from opweave.lowering.cpu.schedules.accesses import (
     Access,
     accesses_of,
@@ -80,9 +80,11 @@ class Counter:
                 scalars += 1
         vectors += sum(self.registers(width, s.target.dtype.bits) for s in stages if s.combiner)
         work["vector"] += vectors * trips
+        work["term"] += trips * sum(stage.is_contraction for stage in stages)
         work["scalar"] += scalars * (steps if waits or not lane else runs)
         for access in accesses_of(self.kernel, stages):
             work["row"] += runs if lane else 0
+            work["byte"] += self._fetched_again(access, [*nest, lane] if lane else nest) * share
             if lane and row and is_transposed(access, lane, row):
                 self._turn(access, lane, row, rows * length)
                 continue
@@ -96,6 +98,21 @@ class Counter:
                 block if row or waits else None,
                 rows * length,
             )
+
+    def _fetched_again(self, access: Access, nest: Sequence[Loop]) -> Count:
+        """The bytes that left the cache before an outer loop came back to their lines."""
+        size = access.memory.dtype.size_in_bytes
+        if not is_long(dims.product(access.memory.shape) * size, 2 * CACHED_BYTES):
+            return 0
+        span = touched = fetched = LINE
+        for loop in reversed(nest):
+            step, trips = stride(access.offset, loop), self.calls.trips(loop)
+            if step is None or any(leaf.varies for leaf in dims.leaves(step)):
+                return 0
+            span = span + abs(self.calls(step)) * size * (trips - 1)
+            is_evicted, touched = touched > 2 * CACHED_BYTES, np.minimum(touched * trips, span)
+            fetched = np.where(is_evicted, fetched * trips, touched)
+        return fetched - touched
 
     def _turn(self, access: Access, lane: Loop, row: Loop, elements: Count) -> None:
         """Blocks that are not full cost as much as those that are."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from opweave import dims
 from opweave.dialect.core import scalar
-from opweave.dialect.core.scalar import Loop, Rewriter, Scalar
+from opweave.dialect.core.scalar import Loop, Memory, Rewriter, Scalar
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.kernel.loops import merge_loops, stride
@@ -214,8 +214,19 @@ class RegisterTiles(CpuSchedule):
         epilogue = kernel.stages[1:]
         counter.sweep(epilogue, nest, lane, vector_width(epilogue, machine, lane, width), width)
         self._count_vectors(counter, product, panels * depth, blocks, tiles)
+        if len(stage.inner) == 1 and narrow(product.scalars) is not None:  # They are copied.
+            copy = [
+                Stage("map", Memory(product.scalars.dtype, (1,)), stage.loops, 0, product.scalars)
+            ]
+            counter.sweep(
+                copy,
+                nest,
+                stage.inner[0],
+                machine.lanes * self.terms,
+                share=-(-calls.trips(lane) // width),
+            )
         if self.rows > MOST_STREAMS:
-            work["leap"] = leaps(kernel, product, calls, width) * np.maximum(1 - depth / 128, 0)
+            work["leap"] += leaps(kernel, product, calls, width) * np.maximum(1 - depth / 128, 0)
         best = _block_rows(product, machine, vectors, self.packs)
         work["product"] = work["product"] * misfit((self.rows, best), (self.depth, DEPTH))
         return work
@@ -226,6 +237,8 @@ class RegisterTiles(CpuSchedule):
     def _slowness(self, product: Product, machine: Machine) -> int:
         if self.terms == 4:
             return 1 if machine.has("avx512vnni") or machine.has("avxvnni") else 4
+        if self.terms == 2:  # Intel's CPUs, which have a matrix unit as well, are slow at it.
+            return 3 if machine.has_matrix_unit else 1
         return 1 if product.stage.target.dtype.is_float() else 2
 
     def _count_vectors(
@@ -248,7 +261,12 @@ class RegisterTiles(CpuSchedule):
                 work["turned"] += reads * width
             elif lane in access.key.loops:  # type: ignore[union-attr]
                 counter.access(access, lane, width, reads, reads * is_cut)
-                counter.jumps(access, [*product.others, *stage.inner, lane], width, reads * width)
+                size = (
+                    counter.calls(dims.product(access.memory.shape))
+                    * access.memory.dtype.size_in_bytes
+                )
+                is_far = (size > 4 * CACHED_BYTES) * (counter.calls.trips(lane) > width)
+                work["stride"] += is_far * reads
 
 
 def _widths(product: Product, machine: Machine) -> list[int]:
