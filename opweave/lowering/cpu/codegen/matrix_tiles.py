@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from opweave import dims
 from opweave.dialect.core.scalar import Loop
+from opweave.dims import Size
 from opweave.kernel.steps import Step
 from opweave.lowering.codegen.arithmetic import combine, memory_type
 from opweave.lowering.codegen.builder import Reg, Word
@@ -35,6 +36,12 @@ def emit_matrix_tiles(frame: Frame, schedule: MatrixTiles) -> None:
         _MatrixProduct(frame, product, schedule, is_allowed).emit()
 
 
+def _share(frame: Frame, count: Size, tasks: Loop) -> tuple[Word, Word]:
+    """The range of the task at hand, if `count` things are shared out evenly."""
+    total, parts = frame.size(count), frame.code.maximum(frame.size(tasks.extent), 1)
+    return frame.values[tasks] * total // parts, (frame.values[tasks] + 1) * total // parts
+
+
 class _MatrixProduct:
     def __init__(self, frame: Frame, product: Product, schedule: MatrixTiles, allowed: Reg) -> None:
         operands, stage = operands_of(product), product.stage
@@ -58,9 +65,12 @@ class _MatrixProduct:
         across = Loop.named("panels", dims.ceil_divide(self.panel_loop.extent, schedule.panels))
         others = [loop for loop in self.product.others if loop is not self.panel_loop]
         with frame.tasks([*others, down, across]):
-            top = frame.values[down] * schedule.rows
-            bottom = code.minimum(top + schedule.rows, frame.size(self.row.extent))
-            self.first_panel = frame.values[across] * schedule.panels
+            strips = _share(frame, dims.ceil_divide(self.row.extent, SIDE), down)
+            top, bottom = (
+                strips[0] * SIDE,
+                code.minimum(strips[1] * SIDE, frame.size(self.row.extent)),
+            )
+            self.panels = _share(frame, self.panel_loop.extent, across)
             with self.blocks.each() as (ranges, is_first, is_last):
                 self._write_columns(ranges)
                 exponents = self.columns.exponents()
@@ -79,10 +89,9 @@ class _MatrixProduct:
     @contextmanager
     def _each_panel(self) -> Iterator[Word]:
         """Gives its number within the task."""
-        left = self.frame.size(self.panel_loop.extent) - self.first_panel
-        with self.code.loop(0, self.code.minimum(self.schedule.panels, left)) as panel:
-            self.frame.values[self.panel_loop] = self.first_panel + panel
-            yield panel
+        with self.code.loop(*self.panels) as panel:
+            self.frame.values[self.panel_loop] = panel
+            yield panel - self.panels[0]
 
     def _width(self) -> Word:
         """Of the panel at hand."""

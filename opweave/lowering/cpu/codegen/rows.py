@@ -15,13 +15,13 @@ from opweave.lowering.codegen.builder import Variable, bytes_of
 from opweave.lowering.cpu.codegen.evaluator import Place
 from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, Frame
 from opweave.lowering.cpu.schedules.accesses import vector_width
-from opweave.lowering.cpu.schedules.sweeps import Rows, outer_loops
+from opweave.lowering.cpu.schedules.sweeps import Rows
 
 CACHED_BYTES = 2**20  # A kernel that moves less finds its data in cache.
 
 
 def emit_rows(frame: Frame, schedule: Rows) -> None:
-    outer, lane = outer_loops(frame.kernel), schedule.lanes
+    outer, lane = schedule.tasks(frame.kernel), schedule.lanes
     steps = steps_of(frame.kernel.stages, outer)
     kept = last_reads(steps)
     for step in steps:

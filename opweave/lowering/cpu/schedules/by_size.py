@@ -14,7 +14,7 @@ LIMITS = (1, 2, 4, 8, 16, 32, 64, 256, 4096)
 MOST_CHOICES = 5
 QUICK = 200_000  # Nanoseconds. A call that takes less counts for less.
 # In the mean over all calls of the time over the best, for which more code is compiled.
-LEAST_GAIN = 0.04
+LEAST_GAIN = 0.03
 
 
 @dataclass(eq=False)

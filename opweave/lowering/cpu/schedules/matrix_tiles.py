@@ -14,9 +14,9 @@ from opweave.dialect.core.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
 from opweave.dtypes import DType
 from opweave.kernel.stages import Kernel, Stage
-from opweave.kernel.steps import is_long
+from opweave.kernel.steps import is_long, is_multiple
 from opweave.lowering.cpu.schedules.accesses import vector_width
-from opweave.lowering.cpu.schedules.costs import Calls, Count, CpuSchedule, Work
+from opweave.lowering.cpu.schedules.costs import THREADS, Calls, Count, CpuSchedule, Work
 from opweave.lowering.cpu.schedules.counting import Counter
 from opweave.lowering.cpu.schedules.products import (
     Product,
@@ -153,6 +153,8 @@ class MatrixTiles(CpuSchedule):
         work["strip"] = across * rows * steps * operands.pieces[0]
         work["word"] = down * columns * steps * operands.terms / SIDE * operands.pieces[1]
         work["leap"] = leaps(kernel, product, calls, self.panels * PANEL_COLUMNS)
+        if not is_multiple(lane.extent, SIDE):
+            work["border"] = batch * rows / down * np.minimum(across - 1, THREADS - 1)
         counter, (*outer, last) = Counter(kernel, machine, calls, work), stage.inner
         for side, nest, along, width, block, times in (
             (0, [*others, *outer, row], last, operands.terms, self.depth, across),

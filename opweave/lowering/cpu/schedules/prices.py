@@ -30,6 +30,7 @@ _KINDS = {
     "square": (150, 89),  # Starting and finishing its square of sums.
     "strip": (3.5, 3.3),  # A row of a plane of its scalars.
     "word": (6, 3),  # The same for its vectors.
+    "border": (200, 200),  # A line of its result that two threads write.
     "digit": (2.7, 3.3),  # An element, in a pass of a radix sort.
 }
 # By whether the CPU has AVX-512. Others are priced as AVX2 is.

@@ -154,6 +154,16 @@ def leaps(kernel: Kernel, product: Product, calls: Calls, width: int) -> Count:
     )
 
 
+def _is_strided(product: Product, calls: Calls) -> Count:
+    """Whether each step of a register tile finds its scalars in another line of a large matrix."""
+    load, summed = product.scalars, product.stage.inner[-1]
+    if load.op != "load" or (step := stride(load.indices[0], summed)) is None:
+        return False
+    if any(leaf.varies for leaf in dims.leaves(step)):
+        return False
+    return (calls(step) > 64) * (calls(step) * calls.trips(summed) * 4 > CACHED_BYTES)
+
+
 def heights_of(tallest: int) -> list[int]:
     """Of the register tiles for a symbolic number of rows."""
     return sorted({tallest, (tallest + 1) // 2, 1}, reverse=True)
@@ -225,6 +235,8 @@ class RegisterTiles(CpuSchedule):
                 machine.lanes * self.terms,
                 share=-(-calls.trips(lane) // width),
             )
+        else:
+            work["stride"] += _is_strided(product, calls) * steps * tiles
         if self.rows > MOST_STREAMS:
             work["leap"] += leaps(kernel, product, calls, width) * np.maximum(1 - depth / 128, 0)
         best = _block_rows(product, machine, vectors, self.packs)
