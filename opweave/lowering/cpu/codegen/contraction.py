@@ -18,6 +18,7 @@ from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.cpu.codegen.code import LINE
 from opweave.lowering.cpu.codegen.frame import Frame, sum_type
 from opweave.lowering.cpu.codegen.narrow_products import NarrowSides
+from opweave.lowering.cpu.codegen.prefetching import FROM_CACHE, FROM_MEMORY
 from opweave.lowering.cpu.codegen.register_tile import multiply, tallest_tile
 from opweave.lowering.cpu.codegen.sum_blocks import SumBlocks
 from opweave.lowering.cpu.codegen.tile import Tile
@@ -33,7 +34,6 @@ from opweave.lowering.cpu.schedules.products import (
 )
 
 UNCACHED = 2**16  # Elements of a matrix that is too large to stay in the level 1 cache.
-FROM_CACHE, FROM_MEMORY = 512, 2048  # The bytes by which a prefetch must lead.
 
 
 def emit_register_tiles(frame: Frame, schedule: RegisterTiles) -> None:

@@ -140,16 +140,24 @@ def is_in_range(scalars: tuple[Reg, Reg], vectors: tuple[Reg, Reg]) -> Reg:
 
 
 def _step(strip: Strip) -> str:
-    lines, before, operands = [], (-1, -1), strip.operands
-    for a, b in operands.pairs:
-        for i in range(2 * (a != before[0])):
-            lines.append(f"tileloadd {(a * SIDE + i * 16) * strip.pitch}($0,$1), %tmm{4 + i}")
-        for j in range(2 * (b != before[1])):
-            lines.append(f"tileloaddt1 {b * _STEP + j * LINE}($2,$3), %tmm{6 + j}")
-        lines += [
-            f"{operands.instruction} %tmm{6 + n % 2}, %tmm{4 + n // 2}, %tmm{n}" for n in range(4)
-        ]
-        before = a, b
+    """`$0` and `$2` are the two sides, and `$1` and `$3` the bytes between their rows."""
+    operands, lines, loaded = strip.operands, [], dict[int, str]()
+    products = [(a, b, i, j) for a, b in operands.pairs for i in (0, 1) for j in (0, 1)]
+    # If another thread shares the core, the unit waits long for what is not in the level 1 cache.
+    ahead = [f"{row * strip.pitch + LINE}($0)" for row in range(operands.pieces[0] * SIDE)]
+    size = operands.pieces[1] * _STEP
+    ahead += [f"{at}($2)" for at in range(size, 2 * size, LINE)]
+    for number, (a, b, i, j) in enumerate(products):
+        left, right = (
+            f"{(a * SIDE + i * 16) * strip.pitch}($0,$1)",
+            f"{b * _STEP + j * LINE}($2,$3)",
+        )
+        for register, place in ((4 + i, left), (6 + j, right)):
+            if loaded.get(register) != place:
+                lines.append(f"tileloadd {place}, %tmm{register}")
+                loaded[register] = place
+        lines.append(f"{operands.instruction} %tmm{6 + j}, %tmm{4 + i}, %tmm{2 * i + j}")
+        lines += [f"prefetcht0 {x}" for x in ahead[number :: len(products)] if len(products) > 4]
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ from opweave.lowering.cpu.codegen.code import LINE
 from opweave.lowering.cpu.codegen.evaluator import Lanes
 from opweave.lowering.cpu.codegen.frame import Ranges
 from opweave.lowering.cpu.codegen.narrow_products import multiply_add
-from opweave.lowering.cpu.codegen.prefetching import prefetch_ahead
+from opweave.lowering.cpu.codegen.prefetching import FROM_MEMORY, prefetch_ahead, prefetch_pages
 from opweave.lowering.cpu.codegen.tile import Tile
 from opweave.lowering.cpu.schedules.products import (
     Product,
@@ -114,7 +114,7 @@ def _register_tile(
         each_step()
         if product.ahead:
             frame.values[own] = first if is_temporary else 0
-            _prefetch_panel(tile, vectors, product.ahead)
+            _prefetch_panel(tile, vectors, product)
         _prefetch_rows(tile, product, start + height)
         loaded = []
         for column, mask in zip(columns, masks, strict=True):
@@ -157,12 +157,19 @@ def _register_tile(
             code.store(x, at)
 
 
-def _prefetch_panel(tile: Tile, vectors: Scalar, ahead: int) -> None:
+def _prefetch_panel(tile: Tile, vectors: Scalar, product: Product) -> None:
     (load,) = (x for x in scalar.walk([vectors]) if x.op == "load")
     place = tile.frame.places[load.detail]
     offset = load.indices[0] if place.offset is None else place.offset
     start = tile.frame.at().pointer(place, offset)
-    tile.code.prefetch(start, tile.block * load.dtype.size_in_bytes, level=1, ahead=ahead)
+    length = tile.block * load.dtype.size_in_bytes
+    if (
+        product.ahead == FROM_MEMORY
+        and place.is_large
+        and stride(offset, product.stage.inner[-1]) == tile.block
+    ):
+        return prefetch_pages(tile.code, start, length)
+    tile.code.prefetch(start, length, level=1, ahead=product.ahead)
 
 
 def _prefetch_rows(tile: Tile, product: Product, first: Word) -> None:

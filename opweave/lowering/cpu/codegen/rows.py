@@ -14,14 +14,15 @@ from opweave.lowering.codegen.arithmetic import combine, memory_type
 from opweave.lowering.codegen.builder import Variable, bytes_of
 from opweave.lowering.cpu.codegen.evaluator import Place
 from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, Frame
+from opweave.lowering.cpu.codegen.prefetching import prefetch_in_order
 from opweave.lowering.cpu.schedules.accesses import vector_width
-from opweave.lowering.cpu.schedules.sweeps import Rows
+from opweave.lowering.cpu.schedules.sweeps import Rows, outer_loops
 
 CACHED_BYTES = 2**20  # A kernel that moves less finds its data in cache.
 
 
 def emit_rows(frame: Frame, schedule: Rows) -> None:
-    outer, lane = schedule.tasks(frame.kernel), schedule.lanes
+    outer, lane = outer_loops(frame.kernel), schedule.lanes
     steps = steps_of(frame.kernel.stages, outer)
     kept = last_reads(steps)
     for step in steps:
@@ -89,7 +90,9 @@ def _sweep(frame: Frame, step: Step, schedule: Rows, ahead: Sequence[tuple[Place
     }
     extent, whole = frame.size(lane.extent), is_multiple(lane.extent, width)
     stages, in_runs = step.stages, exact and frame.is_long(lane.extent, run)
-    with frame.loops([loop for loop in step.loops if loop is not lane], {}):
+    inner = [loop for loop in step.loops if loop is not lane]
+    nest = [*outer_loops(frame.kernel), *inner]
+    with frame.loops(inner, {}):
         if clipped := without_padding(step.stages, lane):
             stages, whole = clipped[0], False
             extent = code.minimum(code.maximum(frame.size(clipped[1]), 0), extent)
@@ -100,6 +103,8 @@ def _sweep(frame: Frame, step: Step, schedule: Rows, ahead: Sequence[tuple[Place
                 for place, offset in ahead:
                     length = width * bytes_of(place.element)
                     code.prefetch(at.pointer(place, offset), length, level=1)
+                if not ahead:
+                    prefetch_in_order(frame, at, stages, nest)
                 frame.evaluate(at, stages, totals)
             for target, total in totals.items():
                 if target in exact:

@@ -5,6 +5,7 @@ tile. Its temporaries are rows of `block` lanes in scratch memory. They are read
 whatever writes a row of the last tile also gives a value to each spare lane that will be read.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, cast
 
@@ -18,7 +19,7 @@ from opweave.lowering.codegen.arithmetic import combine
 from opweave.lowering.codegen.builder import Reg, Word, bytes_of
 from opweave.lowering.cpu.codegen.evaluator import Evaluator, Lanes, Place
 from opweave.lowering.cpu.codegen.frame import EXACT_TERMS, MOST_UNROLLED, Frame, Ranges, sum_type
-from opweave.lowering.cpu.codegen.prefetching import prefetch_ahead
+from opweave.lowering.cpu.codegen.prefetching import prefetch_ahead, prefetch_in_order
 from opweave.lowering.cpu.schedules.accesses import (
     accesses_of,
     is_interleaved,
@@ -228,7 +229,8 @@ class Tile:
                 for s in reductions
             }
             for _ in frame.points(loops, ranges, step.stages):
-                frame.evaluate(frame.at(lanes), step.stages, totals)
+                frame.evaluate(at := frame.at(lanes), step.stages, totals)
+                then(at)
             at = frame.at(lanes)
             for stage in reductions:
                 place, total = frame.places[stage.target], totals[stage.target].get()
@@ -306,7 +308,10 @@ def emit_tiles(frame: Frame, schedule: Tiles) -> None:
     tile.keep_temporaries(steps)
     with frame.tasks(tile.tasks_with(others)):
         for step in steps:
-            tile.sweep(step, {})
+            nest = [*others, *step.loops]
+            ahead = functools.partial(prefetch_in_order, frame, stages=step.stages, nest=nest)
+            leaps = step.loops and is_long(lane.extent, schedule.block)
+            tile.sweep(step, {}, then=(lambda at: None) if leaps or schedule.across else ahead)
 
 
 def emit_scalars(frame: Frame, schedule: Scalars) -> None:

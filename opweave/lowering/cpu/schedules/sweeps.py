@@ -183,34 +183,23 @@ def all_pieces(kernel: Kernel) -> list[Piece]:
 
 @dataclass(frozen=True)
 class Rows(CpuSchedule):
-    """A task is one row, with lanes along a reduced loop, up to `width` at a time.
-
-    If it is `swapped`, tasks go through the last two outer loops in the other order.
-    """
+    """A task is one row, with lanes along a reduced loop, up to `width` at a time."""
 
     lanes: Loop
     width: int
-    swapped: bool = False
 
     @staticmethod
     def candidates(kernel: Kernel, machine: Machine) -> Iterator["Rows"]:
         outer = outer_loops(kernel)
         for lane in reversed(kernel.loops) if not kernel.is_in_place else ():
             yield from (
-                Rows(lane, x, swapped)
+                Rows(lane, x)
                 for x in _widths(4 * machine.lanes, lane, machine)
-                for swapped in (False, True)[
-                    : 1 + (kernel.stages[0].is_contraction and len(outer) > 1)
-                ]
                 if lane not in outer
             )
 
-    def tasks(self, kernel: Kernel) -> list[Loop]:
-        outer = outer_loops(kernel)
-        return [*outer[:-2], *reversed(outer[-2:])] if self.swapped else outer
-
     def work(self, kernel: Kernel, machine: Machine, calls: Calls) -> Work:
-        lane, outer = self.lanes, self.tasks(kernel)
+        lane, outer = self.lanes, outer_loops(kernel)
         work = Work(calls.points(outer))
         work["task"], counter = work.tasks, Counter(kernel, machine, calls, work)
         for step in steps_of(kernel.stages, outer):
