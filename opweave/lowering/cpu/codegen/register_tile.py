@@ -120,10 +120,10 @@ def _register_tile(
         for column, mask in zip(columns, masks, strict=True):
             frame.values[own] = first + column if is_temporary else column
             loaded.append(
-                code.spread((at := frame.at(Lanes(own, width, mask))).scalar(vectors), width)
+                code.spread((point := frame.at(Lanes(own, width, mask))).scalar(vectors), width)
             )
             if not (product.ahead or is_temporary):
-                prefetch_ahead(frame, at, [replace(stage, value=vectors)], stage.inner)
+                prefetch_ahead(frame, point, [replace(stage, value=vectors)], stage.inner)
         for position, sums in zip(rows, totals, strict=True):
             frame.values.update({product.row: position} if product.row else {})
             factor = code.spread(frame.at().scalar(product.scalars), width)
