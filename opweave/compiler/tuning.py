@@ -34,14 +34,20 @@ class Trials:
         ordered = sorted(others, key=lambda schedule: next(before[type(schedule)]) > 1)
         return [self.ranked[0].with_chosen(self.sizes, other) for other in ordered]
 
+    def again(self, schedule: Schedule, kernel: Kernel, ranked: Sequence[Schedule]) -> Schedule:
+        """The same candidate in another trace, which names anew the sizes that depend on data."""
+        if kernel.sizes == self.kernel.sizes:
+            return schedule
+        sizes = dict(zip(kernel.sizes, map(self.sizes.__getitem__, self.kernel.sizes), strict=True))
+        pairs = zip(self.candidates(), Trials(kernel, ranked, sizes).candidates(), strict=False)
+        return dict(pairs).get(schedule, ranked[0])
+
     def nanoseconds(self, schedule: Schedule) -> float:
         """Other work on the machine only ever adds time, so this is a low quartile."""
         return statistics.quantiles(self.times[schedule], method="inclusive")[0]
 
     def winner(self) -> Schedule:
         untuned = self.ranked[0]
-        if not self.times:
-            return untuned
         best = min(self.times, key=self.nanoseconds)
         return best if self.nanoseconds(best) * LEAST_GAIN < self.nanoseconds(untuned) else untuned
 
@@ -64,7 +70,7 @@ def time_candidates(build: Callable[[], Run], most: int = MOST_CANDIDATES) -> di
         for number in range(max(map(len, offers.values()), default=1))
     ]
     for chosen in choices[1:]:
-        with forcing(_choosing(chosen)):
+        with forcing(_choosing(found, chosen)):
             runs.append(build())
     for _ in range(TURNS):  # In turns, so that a busy moment is not blamed on one candidate.
         for chosen, run in zip(choices, runs, strict=True):
@@ -77,9 +83,14 @@ def time_candidates(build: Callable[[], Run], most: int = MOST_CANDIDATES) -> di
     return found
 
 
-def _choosing(chosen: dict[str, Schedule]) -> Chooser:
-    return lambda kernel, ranked: chosen.get(kernel.name, ranked[0])
+def _choosing(trials: dict[str, Trials], chosen: dict[str, Schedule]) -> Chooser:
+    def choose(kernel: Kernel, ranked: Sequence[Schedule]) -> Schedule:
+        if kernel.name not in chosen:
+            return ranked[0]
+        return trials[kernel.name].again(chosen[kernel.name], kernel, ranked)
+
+    return choose
 
 
 def winners(trials: dict[str, Trials]) -> Chooser:
-    return _choosing({name: each.winner() for name, each in trials.items()})
+    return _choosing(trials, {name: each.winner() for name, each in trials.items() if each.times})

@@ -52,3 +52,9 @@ def test_other_sizes_keep_their_own_schedules():
     assert untuned != tuned and untuned.count("BySize") == tuned.count("BySize") > 0
     for x in (X, X[:, :2], X.reshape(1, -1)):
         assert_allclose(graph(x), x.sum(-1, keepdims=True), 0, 1e-4)
+
+
+def test_sizes_that_depend_on_data_can_be_tuned():
+    x, graph = np.linspace(-1, 1, 301), dsl.graph(lambda x: x[x > 0] * 2)
+    graph.tune(x)
+    assert np.array_equal(graph(x), x[x > 0] * 2)
