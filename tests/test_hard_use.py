@@ -225,6 +225,7 @@ IMPOSSIBLE = {
     "result": lambda x: ops.broadcast_to(x, [2**50]),
     "arena": lambda x: temporary(x, 2**50),
     "wrapping arena": lambda x: [temporary(ops.cast(x, DType.float64) + i, 2**60) for i in (1, 2)],
+    "product": lambda x: (y := ops.cumsum(ops.broadcast_to(x, [2**28, 2**28]), 0)) @ y,
     "sort": lambda x: ops.argsort(ops.broadcast_to(x, [2**50]))[0],
     "buffer": lambda x: ops.buffer_load(ops.buffer_create(dsl.BufferType(x.dtype, [2**50])))[0] + x,
     "buffer of 2^63 bytes": lambda x: ops.buffer_load(

@@ -22,7 +22,7 @@ def small_blocks(monkeypatch):
         pytest.skip("only x86 has these instructions")
     if not Machine.host().has_matrix_unit:
         monkeypatch.setattr(Code, "request_matrix_unit", lambda code: code.word(0, "i1"))
-        monkeypatch.setattr(Machine, "has_matrix_unit", True)
+        monkeypatch.setattr(Machine, "has_matrix_unit", property(lambda _: True))
     chosen = []
 
     def choose(kernel, found):

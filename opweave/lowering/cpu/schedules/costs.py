@@ -38,7 +38,7 @@ class Calls:
 
     def __call__(self, size: Size) -> Count:
         if isinstance(size, int):
-            return size
+            return float(size)  # Products of sizes may be too large for NumPy's integers.
         if size not in self._known:
             terms = (math.prod(map(self._atom, m)) * c for m, c in size.terms.items())
             self._known[size] = sum(terms)
@@ -52,7 +52,8 @@ class Calls:
         )
 
     def trips(self, loop: Loop) -> Count:
-        return max(loop.extent, 1) if isinstance(loop.extent, int) else self(loop.extent).clip(1)
+        count = self(loop.extent)
+        return max(count, 1.0) if isinstance(loop.extent, int) else count.clip(1)
 
     def points(self, loops: Iterable[Loop]) -> Count:
         return math.prod(map(self.trips, loops))

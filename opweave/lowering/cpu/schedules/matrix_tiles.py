@@ -131,10 +131,8 @@ class MatrixTiles(CpuSchedule):
         (kernel, product), operands = found, operands_of(found[1])
         assert operands is not None and product.row is not None
         stage, row, lane = product.stage, product.row, product.stage.outer[-1]
-        others, own = (
-            [x for x in product.others if x is not panel_loop(product)],
-            panel_loop(product),
-        )
+        own = panel_loop(product)
+        others = [loop for loop in product.others if loop is not own]
         rows, batch = _rounded_up(calls.trips(row), SIDE), calls.points(others)
         panels = np.maximum(calls(_panels(product)), 1)
         columns = _rounded_up(calls.trips(lane), SIDE) * (panels if own else 1)

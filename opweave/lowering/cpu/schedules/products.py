@@ -225,16 +225,11 @@ class RegisterTiles(CpuSchedule):
         counter.sweep(epilogue, nest, lane, vector_width(epilogue, machine, lane, width), width)
         self._count_vectors(counter, product, panels * depth, blocks, tiles)
         if len(stage.inner) == 1 and narrow(product.scalars) is not None:  # They are copied.
-            copy = [
-                Stage("map", Memory(product.scalars.dtype, (1,)), stage.loops, 0, product.scalars)
-            ]
-            counter.sweep(
-                copy,
-                nest,
-                stage.inner[0],
-                machine.lanes * self.terms,
-                share=-(-calls.trips(lane) // width),
+            copy = Stage(
+                "map", Memory(product.scalars.dtype, (1,)), stage.loops, 0, product.scalars
             )
+            times, each = panels / calls.points(product.others), machine.lanes * self.terms
+            counter.sweep([copy], nest, stage.inner[0], each, share=times)
         else:
             work["stride"] += _is_strided(product, calls) * steps * tiles
         if self.rows > MOST_STREAMS:

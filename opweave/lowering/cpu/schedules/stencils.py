@@ -75,7 +75,7 @@ class Stencils(CpuSchedule):
         work = Work(calls.points(outer) / rows * -(-rows // self.count))
         work["task"], counter = work.tasks, Counter(kernel, machine, calls, work)
         width, last = self.width(stage, machine), unrolled_loops(stage, self.count)[-1:]
-        offsets = range(calls.points(last))
+        offsets = range(int(calls.points(last)))
         copies = [
             shifted(stage, (self.row, i), *((loop, j) for loop in last))
             for i in range(self.count)
