@@ -14,10 +14,10 @@ if TYPE_CHECKING:
     from opweave.lowering.backend import Backend
     from opweave.lowering.cpu.host.backend import HostBackend
 
-REGISTERED: dict[str, Callable[[Machine, bool], "HostBackend"]] = {}
+REGISTERED: dict[str, Callable[[Machine], "HostBackend"]] = {}
 
 
-def register_backend(name: str, backend: Callable[[Machine, bool], "HostBackend"]) -> None:
+def register_backend(name: str, backend: Callable[[Machine], "HostBackend"]) -> None:
     """Makes `device=name` compile with a subclass of `HostBackend`."""
     if not re.fullmatch(r"[\w-]+", name) or name in DEVICES:
         raise ArgumentError(
@@ -26,19 +26,19 @@ def register_backend(name: str, backend: Callable[[Machine, bool], "HostBackend"
     REGISTERED[name], DEVICES[name] = backend, "cpu"
 
 
-def host_backend(machine: Machine, timed: bool = False) -> "HostBackend":
+def host_backend(machine: Machine) -> "HostBackend":
     if checks_memory():
         from opweave.lowering.cpu.memory_checks.backend import CheckingBackend
 
-        return CheckingBackend(machine, timed)
+        return CheckingBackend(machine)
     from opweave.lowering.cpu.backend import CpuBackend
 
-    return CpuBackend(machine, timed)
+    return CpuBackend(machine)
 
 
-def backend_for(machine: Machine | Target, timed: bool = False) -> "Backend[Any, Any]":
+def backend_for(machine: Machine | Target) -> "Backend[Any, Any]":
     if isinstance(machine, Machine):
-        return host_backend(machine, timed)
+        return host_backend(machine)
     from opweave.lowering.gpu.backend import GpuBackend
 
     return GpuBackend(machine, host_backend(Machine.host()))

@@ -83,9 +83,9 @@ def identity(function: Function) -> tuple[str, list[Source]]:
 
 
 @_alone()
-def compile_function(function: Function, machine: Machine | Target, timed: bool = False) -> Program:
+def compile_function(function: Function, machine: Machine | Target) -> Program:
     def build() -> Program:
-        backend = backend_for(machine, timed)
+        backend = backend_for(machine)
         # The first time, LLVM can compile this while Python runs the passes.
         with ThreadPoolExecutor(1) as helper:
             if isinstance(machine, Machine):
@@ -95,7 +95,7 @@ def compile_function(function: Function, machine: Machine | Target, timed: bool 
     if forced.get() and not keeps_forced.get():
         return build()
     key, lines = identity(function)
-    key += f"{machine}{Machine.host()}{timed}"
+    key += f"{machine}{Machine.host()}"
     if forced.get() or (data := cache.find(key)) is None:
         cache.keep(key, data := serialization.dumps(build(), lines))
     program: Program = serialization.loads(data, lines)
@@ -116,7 +116,7 @@ def target_of(gpu: Gpu) -> Target:
     return replace(gpu.target, fuses_fma=fuses_fma(gpu))
 
 
-def link(function: Function, device: str | DeviceRef, timed: bool = False) -> Linked:
+def link(function: Function, device: str | DeviceRef) -> Linked:
     """Compiles and loads `function`. Its values on a GPU are on `device`, if that is one."""
     gpus = gpus_of(function)
     if len(gpus) > 1:
@@ -124,12 +124,22 @@ def link(function: Function, device: str | DeviceRef, timed: bool = False) -> Li
         raise DeviceError(f"{function.name} has values on {names}, but a graph runs on one GPU")
     if backend := REGISTERED.get(parse_device(device)[0]):
         with _alone():
-            program = backend(Machine.host(), timed).compile(lowered(function, "linalg"))
+            program = backend(Machine.host()).compile(lowered(function, "linalg"))
         return Linked(program, support_library, None)
     if not gpus:
-        return Linked(compile_function(function, Machine.host(), timed), support_library, None)
+        return Linked(compile_function(function, Machine.host()), support_library, None)
     gpu = open_gpu(device if DeviceRef.from_device(device).is_gpu() else gpus.pop())
     return Linked(compile_function(function, target_of(gpu)), support_library, gpu)
+
+
+@locks.compiling()
+def timed(linked: Linked) -> Linked:
+    """The same code, which reports each launch. A GPU's launches always can."""
+    if linked.gpu:
+        return linked
+    from opweave.lowering.cpu.host.backend import with_timing
+
+    return Linked(with_timing(linked.program, Machine.host()), support_library, None)
 
 
 def support(machine: Machine) -> bytes:

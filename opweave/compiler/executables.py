@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from opweave.dialect.mlir import ir
 from opweave.dialect.text.parsing import parse
 from opweave.dialect.text.writing import write_function
 from opweave.errors import ArgumentError, DeviceError, IRError
-from opweave.runtime import cache, locks, plan
+from opweave.runtime import cache, locks, plan, serialization
 from opweave.runtime.atomic import replacing
 from opweave.runtime.call import nests
 from opweave.runtime.call.convention import Convention
@@ -43,10 +43,9 @@ def assemble(
     device: str | DeviceRef,
     convention: Convention,
     sources: Mapping[str, Weight],
-    events: list[Event] | None = None,
 ) -> Executable:
     """Compiles a traced function, and prepares its weights."""
-    linked = compiling.link(function, device, timed=events is not None)
+    linked = compiling.link(function, device)
     forms = linked.forms(sources)
     plain = {w.names[0] for w in linked.program.plans[0].weights if not w.prepared_by}
     others = {name: source for name, source in sources.items() if name not in plain}
@@ -56,7 +55,38 @@ def assemble(
             function, convention, linked, forms, lambda name: Stored(others[name].original())
         )
 
-    return Executable(linked, convention, forms, contents, events)
+    return Executable(linked, convention, forms, contents)
+
+
+def timed(executable: Executable, events: list[Event]) -> Executable:
+    """A copy that logs its launches in `events`."""
+    linked = compiling.timed(executable._linked)
+    return Executable(
+        linked, executable._convention, executable._forms, executable._contents, events
+    )
+
+
+class Packed(NamedTuple):
+    """An executable for this CPU and this build, for a front end's cache. It has no IR."""
+
+    program: bytes
+    convention: Convention
+    forms: Sequence[Any]
+
+    @classmethod
+    def of(cls, executable: Executable) -> Self:
+        forms = [*map(np.asarray, executable._forms)]
+        return cls(serialization.dumps(executable._linked.program), executable._convention, forms)
+
+    @locks.compiling()
+    def load(self) -> Executable:
+        def contents() -> NoReturn:
+            raise ArgumentError(
+                f"{self.convention.name} came from a cache, which has no IR to save"
+            )
+
+        linked = Linked(serialization.loads(self.program), compiling.support_library, None)
+        return Executable(linked, self.convention, [*map(detached, self.forms)], contents)
 
 
 class _Originals(dict[str, Weight]):

@@ -189,7 +189,8 @@ class GraphFunction:
         events: list[Event] = []
         inputs, scalars = self._parameters.types(leaves, form)
         with self._lock.held:
-            timed = self._assemble(self._trace(form, inputs, scalars), form, scalars, events)
+            plain = self._assemble(self._trace(form, inputs, scalars), form, scalars)
+        timed = executables.timed(plain, events)
 
         def run() -> list[Event]:
             events.clear()
@@ -256,21 +257,14 @@ class GraphFunction:
             self._executables[key] = self._assemble(self._trace(*key), form, key[2])
             return self._executables[key], True
 
-    def _assemble(
-        self,
-        traced: Traced,
-        form: Form,
-        scalars: tuple[type | None, ...],
-        events: list[Event] | None = None,
-    ) -> Executable:
-        """Compiles a signature. With `events`, the executable logs its launches there."""
+    def _assemble(self, traced: Traced, form: Form, scalars: tuple[type | None, ...]) -> Executable:
         function, results, weights = traced
         sources = {name: self._supplied(name, weight) for name, weight in weights.items()}
         keywords = Keywords.of_call(self._parameters.signature, self._parameters._places(form))
         convention = Convention(
             self._name, form.tree, results, self._parameters.labels(form), scalars, keywords
         )
-        executable = executables.assemble(function, self._place, convention, sources, events)
+        executable = executables.assemble(function, self._place, convention, sources)
         self._snapshots.keep_traced()
         return executable
 

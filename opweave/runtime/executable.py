@@ -32,7 +32,7 @@ class Executable:
         events: list[Event] | None = None,
     ) -> None:
         self._linked, self._convention, self._plan = linked, convention, linked.program.plans[0]
-        self._contents, results = contents, convention.results
+        self._contents, self._forms, results = contents, forms, convention.results
         self._entry = linked.entry(self._plan, forms, convention.scalars, results.is_leaf(), events)
         self._is_plain = results.is_leaf() or (results.type is tuple and results.is_one_level())
         # An axis such as "n + 1" has a condition that only `Expected.conform` checks.

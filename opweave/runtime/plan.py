@@ -254,6 +254,7 @@ class Program:
     images: tuple[bytes, ...]
     gpu_kernels: tuple[GpuKernel, ...] = ()
     schedules: tuple[tuple[str, str], ...] = ()  # Each kernel's name, and how it is run.
+    cpu_kernels: tuple[tuple[str, CpuKernel], ...] = ()  # By name. Their code is in `images`.
 
 
 def mapped(part: Part, change: Callable[[Any], Any]) -> Part:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,8 @@ from opweave import dims
 from opweave.errors import Source
 from opweave.runtime.atomic import replacing
 from opweave.runtime.plan import Launch
+
+_MOST_MODULES = 3  # In a printed row.
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class KernelTime:
     gigabytes: float
     lines: tuple[str, ...]
     schedule: str = ""
+    modules: tuple[str, ...] = ()  # Of a framework's model, such as "layers.0.attention".
 
 
 def _lines(events: Sequence[Event]) -> tuple[str, ...]:
@@ -50,11 +54,31 @@ def _lines(events: Sequence[Event]) -> tuple[str, ...]:
     return tuple(f"{os.path.basename(file)}:{line}" for file, line in sorted(places))
 
 
+def _modules(events: Sequence[Event]) -> tuple[str, ...]:
+    """A front end names a method after its module, as in `layers.0.forward`."""
+    names = (source.function.rpartition(".")[0] for event in events for source in event.sources)
+    return tuple(filter(None, dict.fromkeys(names)))
+
+
+def _shortened(modules: Sequence[str]) -> str:
+    """Modules that differ only in their numbers are shown once."""
+    alike = defaultdict(list)
+    for name in modules:
+        alike[re.sub(r"\b\d+\b", "*", name)].append(name)
+    shown = [pattern if len(names) > 1 else names[0] for pattern, names in alike.items()]
+    return " ".join(shown[:_MOST_MODULES] + ["..."] * (len(shown) > _MOST_MODULES))
+
+
 class Profile:
     """The result of `g.profile(*args)`. Print it, read `rows`, or call `save_trace`."""
 
     def __init__(
         self, runs: Sequence[Sequence[Event]], schedules: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        self._record(runs, schedules)
+
+    def _record(
+        self, runs: Sequence[Sequence[Event]], schedules: Iterable[tuple[str, str]]
     ) -> None:
         by_kernel: dict[str, list[list[Event]]] = defaultdict(lambda: [[] for _ in runs])
         for number, run in enumerate(runs):
@@ -73,9 +97,8 @@ class Profile:
         nanoseconds = max(statistics.median(sum(e.end - e.start for e in run) for run in runs), 1)
         flops, moved = sum(e.flops for e in runs[-1]), sum(e.bytes for e in runs[-1])
         rates = flops / nanoseconds, moved / nanoseconds
-        return KernelTime(
-            kernel, len(runs[-1]), nanoseconds * 1e-9, *rates, _lines(runs[-1]), schedule
-        )
+        origin = _lines(runs[-1]), schedule, _modules(runs[-1])
+        return KernelTime(kernel, len(runs[-1]), nanoseconds * 1e-9, *rates, *origin)
 
     @property
     def seconds(self) -> float:
@@ -84,7 +107,7 @@ class Profile:
 
     def __repr__(self) -> str:
         width = max([len("kernel"), *(len(row.kernel) for row in self.rows)])
-        sources = [" ".join(row.lines) for row in self.rows]
+        sources = [" ".join([_shortened(row.modules), *row.lines]).lstrip() for row in self.rows]
         room = max(map(len, ["source", *sources]))
         heads = f"launches         ms  share  GFLOP/s    GB/s  {'source':{room}}  schedule"
         lines = [f"{'kernel':{width}} {heads}"]

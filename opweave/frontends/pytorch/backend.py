@@ -1,69 +1,43 @@
 """`torch.compile(model, backend="opweave")`: from Dynamo's graph, through AOTAutograd."""
 
 import dis
-import operator
-import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame
-from torch._functorch.partitioners import default_partition
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import CheckpointPolicy
 
-from opweave.dsl import DeviceRef
-from opweave.errors import ArgumentError
-from opweave.frontends.pytorch import memory, reports
+from opweave.frontends.pytorch import caching, memory, reports
+from opweave.frontends.pytorch.activations import split_joint
 from opweave.frontends.pytorch.assertions import keep_assertions
 from opweave.frontends.pytorch.decompositions import decompositions
 from opweave.frontends.pytorch.entry import Entry
-from opweave.frontends.pytorch.flow import is_random, source_of
+from opweave.frontends.pytorch.flow import source_of, spelled
 from opweave.frontends.pytorch.footprint import Footprint
 from opweave.frontends.pytorch.frozen import Frozen
 from opweave.frontends.pytorch.layouts import Layouts
-from opweave.frontends.pytorch.program import Options, Program
+from opweave.frontends.pytorch.options import Options
+from opweave.frontends.pytorch.program import Program, Trace, tracing
 from opweave.frontends.pytorch.upsampling import whole_upsampling
-
-aten = torch.ops.aten
 
 
 def _cuda_device(inputs: Sequence[Any]) -> Any:
     return next((x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
 
 
-def _options(given: Mapping[str, Any], inputs: Sequence[Any]) -> Options:
-    if unknown := sorted(set(given) - {"device", "fallback", "freeze"}, key=str):
-        raise ArgumentError(
-            f"unknown option {unknown[0]!r}", "The options are device, fallback and freeze."
-        )
-    flags = {"fallback": given.get("fallback", True), "freeze": given.get("freeze", False)}
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise ArgumentError(f"the option {name} is True or False, not {flag!r}")
-    device = given.get("device", _cuda_device(inputs) or "cpu")
-    if not isinstance(device, str | torch.device | DeviceRef):
-        raise ArgumentError(f'the option device is a name such as "cpu", not {device!r}')
-    return Options(str(device) if DeviceRef.from_device(str(device)).is_gpu() else "cpu", **flags)
-
-
 def _source(node: Node) -> str:
     """How Dynamo reaches an argument, such as `L['self']._buffers['mean']`."""
     source = getattr(node, "_dynamo_source", None)
     return str(source.name if source else node.name)
-
-
-def _name(node: Node) -> str:
-    """An argument as the user's code spells it."""
-    name = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", _source(node))
-    return re.sub(r"^[LG]\['(\w+)'\]", r"\1", name)
 
 
 def _is_module_state(node: Node, value: Any) -> bool:
@@ -97,41 +71,45 @@ def _stand_in(example: Any) -> Any:
     return made
 
 
-def _split_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    # Attention's derivative works its own statistics out, so the forward graph need not.
-    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    for node in joint.graph.find_nodes(op="call_function", target=backward):
-        node.update_arg(5, None)
-    # A checkpoint could draw the same random numbers again only through PyTorch's own generator.
-    for node in filter(is_random, joint.graph.nodes):
-        for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
-            if "recompute" in kept.meta:
-                kept.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-    return default_partition(joint, *args, **kwargs)
+def _compile(module: GraphModule, inputs: Sequence[Any], trace: Trace) -> Callable[..., Any]:
+    def misjudged(node: Node) -> None:
+        reason = f"it asks for strides, and PyTorch traces {node.name} with others than it gives"
+        trace.misjudged.append(reports.Fallback("the whole function", reason, source_of(node)))
 
-
-def _compile(
-    module: GraphModule, inputs: Sequence[Any], options: Options, footprint: Footprint
-) -> Callable[..., Any]:
-    def inference(graph: GraphModule, examples: Any) -> Program:
-        footprint.read(graph, has_backward=False)
-        return Program(graph, "inference", options)
+    def edited(graph: GraphModule, examples: Any) -> GraphModule:
+        """This runs only once the cache has been asked."""
+        if trace.footprint.names:
+            Layouts(graph, misjudged)
+        return graph
 
     def split(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        footprint.read(joint, has_backward=True)
-        return _split_joint(joint, *args, **kwargs)
+        trace.footprint.read(joint, has_backward=True)
+        return split_joint(joint, *args, **kwargs)
+
+    def compiler(kind: str) -> Any:
+        def program(graph: GraphModule, examples: Any) -> Program:
+            if kind == "inference":
+                trace.footprint.read(graph, has_backward=False)
+            return Program(graph, kind, trace)
+
+        return SerializableAOTDispatchCompiler(Program, program) if trace.tag else program
 
     compile_graphs = aot_autograd(
-        inference_compiler=inference,
-        fw_compiler=lambda graph, examples: Program(graph, "forward", options),
-        bw_compiler=lambda graph, examples: Program(graph, "backward", options),
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        pre_grad_passes=edited,
         partition_fn=split,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    # PyTorch's fused attention for CUDA has no lowering, so there it is traced as plain ops.
-    attention = sdpa_kernel(SDPBackend.MATH) if _cuda_device(inputs) else nullcontext()
-    with attention, whole_upsampling():
+    with ExitStack() as stack:
+        stack.callback(tracing.reset, tracing.set(trace))
+        stack.enter_context(whole_upsampling())
+        if trace.tag:
+            stack.enter_context(caching.under_tag(trace.tag))
+        if _cuda_device(inputs):  # PyTorch's fused attention for CUDA has no lowering.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         return compile_graphs(module, inputs)  # type: ignore[no-any-return]
 
 
@@ -150,13 +128,11 @@ def _calls_stride(step: dis.Instruction) -> bool:
     return (step.opname, step.argval) == ("LOAD_ATTR", "stride") and bool((step.arg or 0) & 1)
 
 
-def _leave_to_python(node: Node, options: Options) -> NoReturn:
-    reason = f"it asks for strides, and PyTorch traces {node.name} with others than it gives"
-    fallback = reports.Fallback("the whole function", reason, source_of(node))
+def _leave_to_python(fallback: reports.Fallback, options: Options) -> NoReturn:
     if not options.fallback:
         raise fallback.error(reports.FALLBACK_HINT)
     reports.publish(reports.Partition("inference", (fallback,)))
-    raise SkipFrame(reason)
+    raise SkipFrame(fallback.reason)
 
 
 def backend(
@@ -172,16 +148,18 @@ def backend(
         device: Where compiled regions run: `"cpu"`, `"vulkan"` or `"cuda"`, with an optional `:id`.
         fallback: Whether an op without a lowering runs in PyTorch. Otherwise it is an error.
         freeze: Whether parameters and buffers are a snapshot from the first call, which is faster.
+        quantize: With `"int8"`, the snapshot's matrices have 8 bits, and so do their products.
     """
-    chosen, nodes = _options(options or {}, inputs), module.graph.find_nodes(op="placeholder")
+    chosen = Options.read(options or {}, _cuda_device(inputs) or "cpu")
     if any(isinstance(x, list) for x in inputs):  # Compiled autograd's graph of a backward pass.
-        return _compile(module, inputs, chosen, Footprint([], []))
-    footprint = Footprint([*map(_name, nodes)], inputs)
+        return _compile(module, inputs, Trace(chosen, None, Footprint([], []), []))
+    nodes = module.graph.find_nodes(op="placeholder")
+    footprint = Footprint([spelled(_source(node)) for node in nodes], inputs)
     keep_assertions(module)
-    layouts = Layouts(module)
-    compiled = _compile(module, _apart(nodes, inputs), chosen, footprint)
-    if layouts.corrected and _asks_for_strides():
-        _leave_to_python(layouts.corrected[0], chosen)
+    trace = Trace(chosen, caching.tag_for(module, chosen, vars(footprint)), footprint, [])
+    compiled = _compile(module, _apart(nodes, inputs), trace)
+    if trace.misjudged and _asks_for_strides():
+        _leave_to_python(trace.misjudged[0], chosen)
     state = [at for at, node in enumerate(nodes) if _is_module_state(node, inputs[at])]
-    frozen = Frozen(state, footprint) if chosen.freeze else None
-    return Entry(module, compiled, footprint, frozen, chosen.fallback)
+    frozen = Frozen(state, trace.footprint) if chosen.freeze else None
+    return Entry(module, compiled, trace.footprint, frozen, chosen.fallback)

@@ -31,7 +31,23 @@ def source_of(node: Node) -> Source | None:
     """The line of the model that a node came from, outside PyTorch if there is one."""
     frames = re.findall(r'File "(.*)", line (\d+), in (.*)', node.stack_trace or "")
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")]
-    return next((Source(file, int(line), name) for file, line, name in (own or frames)[::-1]), None)
+    if not frames:
+        return None
+    file, line, function = (own or frames)[-1]
+    return Source(file, int(line), ".".join(filter(None, [_module_of(node), function])))
+
+
+def _module_of(node: Node) -> str:
+    """The name of the innermost module that ran a node, as `named_modules` gives it."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = next((path for path, _ in reversed(stack.values())), "")
+    return re.sub(r"^self\b\.?", "", spelled(path))
+
+
+def spelled(source: str) -> str:
+    """How the user's code reaches what Dynamo calls `L['self']._modules['norm'].weight`."""
+    name = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source)
+    return re.sub(r"^[LG]\['(\w+)'\]", r"\1", name)
 
 
 def is_view(node: Node) -> bool:

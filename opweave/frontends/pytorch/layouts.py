@@ -92,10 +92,10 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 class Layouts:
-    """Edits `module`. Once that is traced, `corrected` names the ops that Dynamo had wrong."""
+    """Edits `module`. While that is traced, `corrected` gets each op that Dynamo had wrong."""
 
-    def __init__(self, module: GraphModule) -> None:
-        self.corrected: list[Node] = []
+    def __init__(self, module: GraphModule, corrected: Callable[[Node], None]) -> None:
+        self._corrected = corrected
         self._orders: dict[str, list[tuple[int, ...]]] = {}
         self._edit(module)
 
@@ -153,7 +153,7 @@ class Layouts:
         def arranged(y: Any) -> Any:
             if not isinstance(y, torch.Tensor) or (order := next(remaining)) == _order(y):
                 return y
-            self.corrected.append(node)
+            self._corrected(node)
             return torch.empty_permuted(y.shape, order, dtype=y.dtype, device=y.device).copy_(y)
 
         return tree_map(arranged, result)

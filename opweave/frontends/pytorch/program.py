@@ -1,127 +1,85 @@
-"""Runs one ATen graph: its compiled regions, and PyTorch for what lies between them."""
+"""What AOTAutograd calls in place of one of its graphs."""
 
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, FXGraphCacheMiss
+from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opweave.frontends.pytorch import reports
-from opweave.frontends.pytorch.flow import Flow, base_of, example_of
+from opweave.frontends.pytorch import caching, reports
+from opweave.frontends.pytorch.flow import example_of
+from opweave.frontends.pytorch.footprint import Footprint
 from opweave.frontends.pytorch.frozen import frozen_positions
-from opweave.frontends.pytorch.partition import partition, refusals
-from opweave.frontends.pytorch.regions import Region
-from opweave.frontends.pytorch.sizes import evaluate
-from opweave.frontends.pytorch.tensors import DTYPES
-from opweave.frontends.pytorch.translation import RefusedError, fallback_of
+from opweave.frontends.pytorch.options import Options
+from opweave.frontends.pytorch.schedule import Schedule
+from opweave.frontends.pytorch.scheduling import schedule_of
 
 aten = torch.ops.aten
 
 MOST_SHORT_LIVED = 2  # Weights that are made anew for each call are cheaper to pass than to pack.
-_ONLY_A_VIEW = "it is a view of an argument's storage"  # PyTorch makes it, and computes nothing.
 
 
-@dataclass(frozen=True)
-class Options:
-    device: str
-    fallback: bool
-    freeze: bool
+@dataclass
+class Trace:
+    """One compile of Dynamo's graph, and what it finds out while AOTAutograd traces that."""
+
+    options: Options
+    tag: str | None
+    footprint: Footprint
+    misjudged: list[reports.Fallback]  # For each op that Dynamo had the wrong strides of.
 
 
-class _Schedule:
-    """The steps of a graph, compiled for one set of weights."""
-
-    def __init__(self, flow: Flow, weights: dict[Node, Any], options: Options) -> None:
-        self.flow = flow
-        for node in () if options.fallback else flow.work:
-            if self._falls_back(node):
-                raise fallback_of(node, flow.refused[node]).error(reports.FALLBACK_HINT)
-        parts = partition(flow)
-        self.steps: list[tuple[Region | Node, list[Node]]] = []  # With the values that then die.
-        needed = self._needs([flow.output])
-        for part in reversed(parts):
-            nodes = part if isinstance(part, list) else [part]
-            results = [node for node in nodes if node in needed]
-            kept = needed.union(nodes, weights)
-            dying = [node for node in flow.sources(nodes) if node not in kept]
-            step = Region(flow, part, results, weights, options.device) if part is nodes else part
-            self.steps.insert(0, (step, dying))
-            needed |= self._needs(nodes)
-
-    def _falls_back(self, node: Node) -> bool:
-        return self.flow.refused.get(node, _ONLY_A_VIEW) != _ONLY_A_VIEW
-
-    def _needs(self, nodes: Sequence[Node]) -> set[Node]:
-        binders = (self.flow.binders[symbol] for symbol in self.flow.symbols(nodes))
-        return {*self.flow.sources(nodes), *binders}
-
-    def summary(self) -> tuple[reports.Region | reports.Fallback, ...]:
-        return tuple(
-            step.summary if isinstance(step, Region) else fallback_of(step, self.flow.refused[step])
-            for step, _ in self.steps
-            if isinstance(step, Region) or self._falls_back(step)
-        )
-
-    def run(self, args: list[Any]) -> Any:
-        flow = self.flow
-        values = dict(zip(flow.placeholders, args, strict=True))
-        args.clear()  # What a backward graph was given can then be freed as it goes.
-        known = {
-            symbol: read(values[node])
-            for node, binds in flow.binds.items()
-            if node in values
-            for symbol, read in binds
-        }
-
-        def value(node: Node) -> Any:
-            if node in values:
-                return values[node]
-            if node.op == "get_attr":
-                return example_of(node)
-            return evaluate(example_of(node), known) if flow.is_number(node) else call(node)
-
-        def call(node: Node) -> Any:
-            return node.target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
-
-        for step, dying in self.steps:
-            if isinstance(step, Region):
-                step.run(values, known)
-            else:
-                values[step] = call(step)
-                known.update((s, read(values[step])) for s, read in flow.binds.get(step, ()))
-            for node in dying:
-                values.pop(node, None)
-        return map_arg(flow.output.args[0], value)
+tracing: ContextVar[Trace] = ContextVar("tracing")
 
 
 @dataclass
 class _Instance:
     """A graph with the weights of one snapshot."""
 
-    schedule: _Schedule
+    schedule: Schedule
     owners: list[weakref.ref[Any]]
     calls: int = 0
 
 
-class Program:
+class Program(OutputCode):  # type: ignore[misc]
     """A graph from AOTAutograd. It is compiled at its first call, which brings any weights."""
 
-    def __init__(self, module: GraphModule, kind: str, options: Options) -> None:
-        self._module, self._kind, self._options = module, kind, options
+    def __init__(self, module: GraphModule, kind: str, trace: Trace) -> None:
+        self._kind, self._trace, self._captured = kind, trace, _lift_captured(module)
+        self._key = trace.tag and caching.key_for(module, kind, trace.tag)
+        self._begin(module)
+
+    def _begin(self, source: GraphModule | Schedule) -> None:
+        self._source = source
         # AOTAutograd then passes one list. Its wrappers copy only the instance's own attributes.
         self._boxed_call = True
-        self._captured = _lift_captured(module)
-        self._refused = refusals(module) | _views_of_storage(module)
         # By the identities of their weights. Dynamo gives equal modules the same graph.
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._short_lived = 0
         self._lock = threading.Lock()
+
+    def prepare_for_serialization(self) -> None:
+        """PyTorch calls this on a copy, which it then puts in its cache."""
+        if self._captured:
+            raise BypassAOTAutogradCache("the graph reads a tensor that is not an argument")
+        del self._source, self._instances, self._lock
+
+    def post_compile(self, *unused: Any) -> None:
+        """PyTorch calls this on what it has found in its cache, in place of tracing."""
+        with _disable_current_modes():
+            schedule = caching.find(self._key or "")
+        if schedule is None:
+            raise FXGraphCacheMiss
+        self._begin(schedule)
+        vars(tracing.get()).update(vars(self._trace))
 
     def __call__(self, args: list[Any]) -> Any:
         args += self._captured
@@ -133,13 +91,13 @@ class Program:
             return instance.schedule.run(args)
 
     def _instance(self, args: Sequence[Any]) -> _Instance:
-        positions = frozen_positions(args) if self._options.freeze else []
+        positions = frozen_positions(args) if self._trace.options.freeze else []
         key = tuple(id(args[at]) for at in positions)
         if key not in self._instances and self._short_lived > MOST_SHORT_LIVED:
             positions, key = [], ()  # A snapshot can be passed like any other arguments.
         if key not in self._instances:
             schedule = self._compile({at: args[at] for at in positions})
-            reports.publish(reports.Partition(self._kind, schedule.summary()))
+            reports.publish(schedule.summary)
             owners = [weakref.ref(args[at], lambda _: self._forget(key)) for at in positions]
             self._instances[key] = _Instance(schedule, owners)
         return self._instances[key]
@@ -149,20 +107,15 @@ class Program:
         if instance := self._instances.pop(key, None):
             self._short_lived += instance.calls == 1
 
-    def _compile(self, frozen: dict[int, Any]) -> _Schedule:
-        while True:
-            flow = Flow(self._module, self._refused)
-            pairs = ((flow.placeholders[at], tensor) for at, tensor in frozen.items())
-            weights = {node: tensor for node, tensor in pairs if _can_be_weight(node, tensor)}
-            try:
-                return _Schedule(flow, weights, self._options)
-            except RefusedError as error:
-                self._refused = self._refused | dict(error.reasons)
-
-
-def _can_be_weight(node: Node, tensor: Any) -> bool:
-    is_dense = tensor.layout is torch.strided and tensor.dtype in DTYPES
-    return is_dense and all(type(size) is int for size in example_of(node).shape)
+    def _compile(self, frozen: dict[int, Any]) -> Schedule:
+        if isinstance(self._source, Schedule):
+            return self._source
+        if self._key and (found := caching.find(self._key)):
+            return found
+        schedule = schedule_of(self._source, self._kind, frozen, self._trace.options)
+        if self._key:
+            caching.keep(self._key, schedule)
+        return schedule
 
 
 def _lift_captured(module: GraphModule) -> list[Any]:
@@ -183,9 +136,3 @@ def _is_literal(node: Node, tensor: Any) -> bool:
     """Whether `torch.tensor` made it. `torch.from_numpy` looks alike, but borrows its storage."""
     is_fresh = all(user.target is aten.lift_fresh_copy.default for user in node.users)
     return is_fresh and bool(tensor.untyped_storage().resizable())
-
-
-def _views_of_storage(module: GraphModule) -> dict[Node, str]:
-    """Only the real argument has the storage and the offset that `as_strided` means."""
-    nodes = module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
-    return {node: _ONLY_A_VIEW for node in nodes if base_of(node).op == "placeholder"}

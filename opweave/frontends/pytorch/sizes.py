@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import sympy
@@ -26,15 +27,23 @@ def symbols_in(example: Any) -> set[Any]:
     return set().union(*map(symbols_in, parts)) if isinstance(parts, list | tuple) else set()
 
 
+def _itself(number: Any) -> Any:
+    return number
+
+
+def _as_integer(truth: Any) -> Any:
+    return torch.sym_ite(truth, 1, 0)
+
+
 def bindings(example: Any) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
     """The symbols that a real value like `example` tells, each with the way to read it."""
     if isinstance(example, SYMBOLIC):
         expression = example.node.expr
         if expression.is_Symbol:
-            yield expression, lambda number: number
+            yield expression, _itself
         elif isinstance(expression, sympy.Eq) and expression.lhs.is_Symbol and expression.rhs == 1:
             # How PyTorch spells a boolean that comes from data.
-            yield expression.lhs, lambda truth: torch.sym_ite(truth, 1, 0)
+            yield expression.lhs, _as_integer
     elif isinstance(example, torch.Tensor) and example.layout is torch.strided:
         for method in ("size", "stride"):
             for axis, number in enumerate(getattr(example, method)()):
@@ -42,14 +51,25 @@ def bindings(example: Any) -> Iterator[tuple[Any, Callable[[Any], Any]]]:
                     yield number.node.expr, operator.methodcaller(method, axis)
 
 
+@dataclass(frozen=True)
+class Formula:
+    """A symbolic number, apart from the trace that made it."""
+
+    expression: Any
+    kind: type
+
+
+def formula_of(number: Any) -> Any:
+    return Formula(number.node.expr, number.node.pytype) if isinstance(number, SYMBOLIC) else number
+
+
 def evaluate(number: Any, known: Mapping[Any, Any]) -> Any:
-    """A symbolic number's value during a call."""
-    if not isinstance(number, SYMBOLIC):
+    """A formula's value during a call."""
+    if not isinstance(number, Formula):
         return number
-    expression = number.node.expr
-    if expression in known:
-        return known[expression]
-    return number.node.pytype(sympy_interp(PythonReferenceAnalysis, known, expression))
+    if number.expression in known:
+        return known[number.expression]
+    return number.kind(sympy_interp(PythonReferenceAnalysis, known, number.expression))
 
 
 def _wide(x: Any) -> Value:

@@ -13,6 +13,7 @@ from opweave.dsl import DType
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 # A complex tensor is traced as a real one, with a last axis of (real, imaginary).
 COMPLEX = {torch.complex64: DType.float32, torch.complex128: DType.float64}
+_CPU, _DLPACK_CUDA = torch.device("cpu"), torch.utils.dlpack.DLDeviceType.kDLCUDA
 
 
 def element_type(tensor: Any) -> DType:
@@ -49,16 +50,17 @@ def to_array(tensor: Any) -> Any:
     return tensor.numpy(force=True)
 
 
-def to_tensor(result: dsl.Array | dsl.Buffer, example: Any) -> Any:
-    """A graph's result, with the dtype and on the device of `example`."""
-    if example.is_cuda and result.__dlpack_device__()[0] == example.__dlpack_device__()[0]:
+def to_tensor(result: dsl.Array | dsl.Buffer, dtype: Any, device: Any) -> Any:
+    """A graph's result as a tensor."""
+    is_cpu = device == _CPU
+    if not is_cpu and device.type == "cuda" and result.__dlpack_device__()[0] == _DLPACK_CUDA:
         tensor = torch.from_dlpack(result)
-    elif example.dtype is torch.bfloat16:
+    elif dtype is torch.bfloat16:
         tensor = torch.from_numpy(np.asarray(result).view(np.int16)).view(torch.bfloat16)
     else:
         tensor = torch.from_numpy(np.asarray(result))
-    if example.dtype in COMPLEX:
+    if dtype in COMPLEX:
         tensor = (
             torch.view_as_complex(tensor) if tensor.numel() else torch.complex(*tensor.unbind(-1))
         )
-    return tensor if example.is_cpu else tensor.to(example.device)
+    return tensor if is_cpu else tensor.to(device)

@@ -60,8 +60,8 @@ _EMITTERS: dict[type[Schedule], Callable[[Frame, Any], None]] = {
 
 
 class CpuBackend(HostBackend):
-    def __init__(self, machine: Machine, timed: bool = False) -> None:
-        super().__init__(machine, timed)
+    def __init__(self, machine: Machine) -> None:
+        super().__init__(machine)
         self.key = f"{type(self).__name__}{machine}"
 
     def candidates(self, kernel: Kernel) -> Iterable[Schedule]:

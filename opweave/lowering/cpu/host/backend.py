@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
 from opweave.kernel.sharing import share_kernels
 from opweave.kernel.stages import Kernel
@@ -16,11 +17,7 @@ from opweave.runtime.plan import CpuKernel, Plan, Program
 
 
 class HostBackend(Backend[Machine, CpuKernel]):
-    """A subclass gives `candidates` and `emit`. If `timed`, the main plan reports each launch."""
-
-    def __init__(self, machine: Machine, timed: bool = False) -> None:
-        super().__init__(machine)
-        self.timed = timed
+    """A subclass gives `candidates` and `emit`."""
 
     def translate(self, module: Any, code: CpuKernel) -> Callable[[], CpuKernel]:
         text = llvm_ir(module)
@@ -34,7 +31,7 @@ class HostBackend(Backend[Machine, CpuKernel]):
         kernels: Mapping[str, Kernel],
     ) -> None:
         for plan in plans:
-            emit_host(module, plan, codes, self.timed and plan is plans[0])
+            emit_host(module, plan, codes)
 
     def assemble(self, kernels: Mapping[str, Kernel], plans: Sequence[Plan]) -> Program:
         shared, unit = {} if forced.get() else share_kernels(kernels), ir.Module.create()
@@ -45,4 +42,13 @@ class HostBackend(Backend[Machine, CpuKernel]):
         images = {code.symbol: code.image for code in codes.values()}
         host = self.machine.compile(llvm_ir(unit), effort=0)
         schedules = tuple((name, found.schedule) for name, found in compiled.items())
-        return Program(tuple(plans), (host, *images.values()), schedules=schedules)
+        records = tuple((k, replace(code, image=b"", watched=None)) for k, code in codes.items())
+        return Program(tuple(plans), (host, *images.values()), (), schedules, records)
+
+
+@mlir.active()
+def with_timing(program: Program, machine: Machine) -> Program:
+    """The same kernels, under a main plan that reports each launch."""
+    emit_host(unit := ir.Module.create(), program.plans[0], dict(program.cpu_kernels), timed=True)
+    host = machine.compile(llvm_ir(unit), effort=0)
+    return replace(program, plans=program.plans[:1], images=(host, *program.images[1:]))

@@ -28,4 +28,4 @@ class CheckingBackend(CpuBackend):
     ) -> None:
         emit_guards(module)
         for plan in plans:
-            GuardedHost(module, plan, codes, kernels, self.timed and plan is plans[0]).emit()
+            GuardedHost(module, plan, codes, kernels).emit()

@@ -130,9 +130,8 @@ class GuardedHost(Host):
         program: plan.Plan,
         kernels: Mapping[str, CpuKernel],
         definitions: Mapping[str, Kernel],
-        timed: bool,
     ) -> None:
-        super().__init__(module, program, kernels, timed)
+        super().__init__(module, program, kernels, timed=False)
         self.small_arena, self.definitions = None, definitions
         self.shadows = Shadows(self)
 
