@@ -13,13 +13,13 @@ from opweave.dialect.text import levels
 from opweave.errors import IRError, OpweaveError
 from opweave.lowering.math.expansion import expand_math
 from opweave.passes.autodiff import functions
-from opweave.passes.fusion import decompose, grouping, products, stores
+from opweave.passes.fusion import decompose, grouping, products, reductions, stores
 from opweave.passes.fusion.launches import launch_kernels
 from opweave.passes.module import Module, check_module, checks_ir
 from opweave.passes.registry import PASSES, Pass, module_pass
 from opweave.passes.simplify import canonicalize, layouts
 from opweave.passes.simplify.buffers import without_buffers
-from opweave.passes.weights import prepare, scales, winograd
+from opweave.passes.weights import packing, prepare, scales, winograd
 
 # Importing these adds their passes.
 _REGISTERED = (
@@ -28,8 +28,10 @@ _REGISTERED = (
     functions,
     grouping,
     layouts,
+    packing,
     prepare,
     products,
+    reductions,
     scales,
     stores,
     winograd,
@@ -38,9 +40,11 @@ _REGISTERED = (
 FUSE = [
     "decompose",
     "cancel-layouts",
+    "split-reductions",
     "fold-scales",
     "winograd",
     "arrange-products",
+    "pack-before-loops",
     "prepare-weights",
     "check-stores",
     "group",
@@ -111,7 +115,8 @@ def to_linalg(module: Module) -> Module:
     """Make a linalg function of each ow.fusion, and of each op that is in none."""
     if module.is_imported:  # Unfused, each scalar of a loop's body would be a whole tensor.
         module = run_passes(
-            ["canonicalize", "decompose", "group"], replace(module, is_imported=False)
+            ["canonicalize", "decompose", "split-reductions", "group"],
+            replace(module, is_imported=False),
         )
     return launch_kernels(module)
 

@@ -27,6 +27,7 @@ from opweave.frontends.pytorch.frozen import Frozen
 from opweave.frontends.pytorch.layouts import Layouts
 from opweave.frontends.pytorch.options import Options
 from opweave.frontends.pytorch.program import Program, Trace, tracing
+from opweave.frontends.pytorch.recurrent_layers import looped_layers
 from opweave.frontends.pytorch.upsampling import whole_upsampling
 
 
@@ -106,6 +107,7 @@ def _compile(module: GraphModule, inputs: Sequence[Any], trace: Trace) -> Callab
     with ExitStack() as stack:
         stack.callback(tracing.reset, tracing.set(trace))
         stack.enter_context(whole_upsampling())
+        stack.enter_context(looped_layers())
         if trace.tag:
             stack.enter_context(caching.under_tag(trace.tag))
         if _cuda_device(inputs):  # PyTorch's fused attention for CUDA has no lowering.

@@ -43,7 +43,8 @@ def tag_for(module: GraphModule, options: Options, *facts: Any) -> str | None:
     is_off = cache.folder() is None or torch.compiler.config.force_disable_caches or forced.get()
     if is_off or options.freeze or options.device != "cpu":
         return None
-    build = cache.compiler_version(), torch.__version__, Machine.host(), checks_memory()
+    cpu = Machine.host(), torch.backends.cpu.get_cpu_capability()
+    build = cache.compiler_version(), torch.__version__, cpu, checks_memory()
     return _digest(build, options, facts, [*map(source_of, _nodes(module))])
 
 

@@ -24,9 +24,11 @@ from opweave.frontends.pytorch.flow import Flow, example_of, is_random
 from opweave.frontends.pytorch.input_sizes import InputSizes, shape_env_of
 from opweave.frontends.pytorch.lowerings import is_expanded, respelled
 from opweave.frontends.pytorch.narrowing import stored_form
+from opweave.frontends.pytorch.options import check_quantize
 from opweave.frontends.pytorch.partition import refusals
+from opweave.frontends.pytorch.recurrent_layers import looped_layers
 from opweave.frontends.pytorch.sizes import SYMBOLIC
-from opweave.frontends.pytorch.translation import RefusedError, Translator, fallback_of
+from opweave.frontends.pytorch.translation import RefusedError, Translator, Weights, fallback_of
 from opweave.frontends.pytorch.upsampling import vector_overloads, whole_upsampling
 
 _NO_FALLBACK = "An exported graph cannot fall back to PyTorch, as torch.compile can."
@@ -55,7 +57,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
         del ranges[derived]
     table = torch.export.default_decompositions()
     table = {op: f for op, f in table.items() if is_expanded(op)} | decompositions()
-    with whole_upsampling():
+    with whole_upsampling(), looped_layers():
         return edited.run_decompositions(table | vector_overloads())
 
 
@@ -76,7 +78,7 @@ def _check_constant(name: str, given: Any, fixed: Any) -> None:
 class _Exported:
     """A functional program, with its inputs sorted into arguments, weights and state."""
 
-    def __init__(self, program: ExportedProgram, place: DeviceRef) -> None:
+    def __init__(self, program: ExportedProgram, place: DeviceRef, quantize: str | None) -> None:
         self.program, self.place = _decomposed(program), place
         module, signature = self.program.graph_module, self.program.graph_signature
         self.flow = Flow(module, refusals(module))
@@ -101,6 +103,8 @@ class _Exported:
                 self.weights[node] = spec.target, np.array(stored_form(node, held[spec.target]))
             else:
                 raise ArgumentError(f"the program's input {node.name} is not a tensor")
+        arrays = {node: array for node, (_, array) in self.weights.items()}
+        self.arrays = Weights(arrays, self.flow.work, quantize)
         self.is_random = any(map(is_random, self.flow.work))
         self.sizes = InputSizes(program, self.arguments)
 
@@ -137,12 +141,10 @@ class _Exported:
             if (value := inputs.pop(node, None)) is not None:
                 _check_constant(node.name, value, fixed)
         seed = given["seed"] if self.is_random else None
-        translator = Translator(self.flow, self.sizes.checked(inputs), seed)
+        translator = Translator(self.flow, self.sizes.checked(inputs), seed, self.arrays)
         for node, value in inputs.items():
             if not isinstance(example_of(node), SYMBOLIC):
                 translator.give(node, value)
-        for node, (_, array) in self.weights.items():
-            translator.give_weight(node, array)
         buffers = {node.name: x for node, x in inputs.items()}
         buffers |= {name: inputs[node] for name, node in self.state.items()}
         return _plain(self.program.call_spec.out_spec.unflatten(self._run(translator, buffers)))
@@ -179,21 +181,25 @@ def _signature(names: Sequence[str], required: Collection[str]) -> inspect.Signa
     )
 
 
-def from_exported(program: ExportedProgram, device: str = "cpu") -> Any:
+def from_exported(
+    program: ExportedProgram, device: str = "cpu", *, quantize: str | None = None
+) -> Any:
     """A `dsl.graph` that computes what a `torch.export` program does.
 
     It takes the model's tensor arguments. An updated one is a `dsl.Buffer`. If the model updates
     its own buffers, a `state` argument follows, with a `dsl.Buffer` for each of their names. If it
     draws random numbers, a last argument is an integer `seed`. Its weights are a copy of what the
     program's are now, and it raises wherever the program's ranges, guards or assertions would.
+    With `quantize="int8"`, its matrices and embeddings have 8 bits.
     """
+    check_quantize(quantize)
     if not isinstance(program, ExportedProgram):
         raise ArgumentError(
             f"from_exported takes an ExportedProgram, not a {type(program).__name__}",
             "Make one with torch.export.export(model, args).",
         )
     place = DeviceRef.GPU() if DeviceRef.from_device(device).is_gpu() else DeviceRef.CPU()
-    exported = _Exported(program, place)
+    exported = _Exported(program, place, quantize)
     types = _pytree.tree_map(exported.type_of, exported.parameters())
     if exported.is_random:
         types["seed"] = TensorType("i64", [], place)
@@ -208,6 +214,6 @@ def from_exported(program: ExportedProgram, device: str = "cpu") -> Any:
         forward,
         inputs=[*declared.values()],
         device=device,
-        weights=dict(exported.weights.values()),
+        weights=dict(exported.weights.values()) | exported.arrays.quantizer.arrays,
         static_argnames=[name for name in types if name not in declared],
     )

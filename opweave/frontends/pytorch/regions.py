@@ -14,7 +14,7 @@ from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.options import Options
 from opweave.frontends.pytorch.schedule import Port, Region
 from opweave.frontends.pytorch.sizes import Sizes, formula_of
-from opweave.frontends.pytorch.translation import Translator
+from opweave.frontends.pytorch.translation import Translator, Weights
 
 
 def _port(flow: Flow, node: Node) -> Port:
@@ -82,14 +82,14 @@ def compile_region(
     types += [TensorType("i64" if s.is_integer else "f64", [], place) for s in scalars]
     types += [TensorType(DType.int64, [], place)] * draws
 
+    constants = Weights(arrays, nodes, options.quantize)
+
     def region(*args: Value) -> tuple[Value, ...]:
         rest = args[len(inputs) + len(dims) :]
         sizes = Sizes(dict(zip(scalars, rest, strict=False)))
-        translator = Translator(flow, sizes, rest[-1] if draws else None)
+        translator = Translator(flow, sizes, rest[-1] if draws else None, constants)
         for (node, port), value in zip(inputs.items(), args, strict=False):
             translator.give(node, value, port.order)
-        for node, array in arrays.items():
-            translator.give_weight(node, array)
         for node in (node for node in sources if not _is_tensor(node)):
             translator.values[node] = sizes.number(example_of(node))
         found, numbers = translator.run(nodes, ([*outputs], items))
@@ -100,6 +100,7 @@ def compile_region(
     parameters = {
         n.name: x for n, x in arrays.items() if isinstance(weights[n], torch.nn.Parameter)
     }
+    parameters |= constants.quantizer.arrays
     graph = dsl.graph(region, inputs=types, device=options.device, weights=parameters)
     return Region(
         executable=graph.compile(*types),

@@ -16,11 +16,21 @@ from opweave.frontends.pytorch import tensors
 from opweave.frontends.pytorch.flow import Flow, example_of, is_store, source_of
 from opweave.frontends.pytorch.lowerings import LOWERINGS, Call, as_dtype, respelled
 from opweave.frontends.pytorch.partition import refusals
+from opweave.frontends.pytorch.quantizing import Quantizer
 from opweave.frontends.pytorch.reports import Fallback, UnsupportedError
 from opweave.frontends.pytorch.sizes import SYMBOLIC, Size, Sizes, bindings
 
 # What these say is in the node's example, or does not matter to its elements.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+
+
+class Weights:
+    """The inputs that are constants, as arrays. Only those that are read become weights."""
+
+    def __init__(
+        self, arrays: Mapping[Node, Any], nodes: Sequence[Node], quantize: str | None
+    ) -> None:
+        self.arrays, self.quantizer = arrays, Quantizer(nodes if quantize else (), arrays)
 
 
 class RefusedError(Exception):
@@ -55,8 +65,11 @@ def shape_of(example: Any, sizes: Sizes) -> list[Size]:
 class Translator:
     """Gives each node its traced value. It starts with those of the nodes from outside."""
 
-    def __init__(self, flow: Flow, sizes: Sizes, seed: Value | None) -> None:
+    def __init__(
+        self, flow: Flow, sizes: Sizes, seed: Value | None, weights: Weights | None = None
+    ) -> None:
         self.flow, self.sizes, self.seed = flow, sizes, seed
+        self._weights = weights or Weights({}, (), None)
         self.values: dict[Node, Any] = {}
         self._buffers: dict[Node, tuple[Value, Sequence[int] | None]] = {}
         self._refused: dict[Node, str] = {}
@@ -69,10 +82,6 @@ class Translator:
             value = ops.buffer_load(value)
         value = ops.permute(value, tensors.inverse(order)) if order else value
         self.values[node] = respelled(value, self.shape(example_of(node)))
-
-    def give_weight(self, node: Node, array: Any) -> None:
-        """Supplies a node's elements, which may be stored in a narrower dtype than its own."""
-        self.give(node, as_dtype(ops.constant(array), tensors.element_type(example_of(node))))
 
     def run(self, nodes: Sequence[Node], results: Any) -> Any:
         """Traces `nodes`, and gives `results` with a value in place of each node."""
@@ -131,6 +140,11 @@ class Translator:
 
     def _translate(self, node: Node) -> Any:
         example = example_of(node)
+        if node in self._weights.arrays:  # It may be stored in a narrower dtype than its own.
+            stored = ops.constant(self._weights.arrays[node])
+            return respelled(as_dtype(stored, tensors.element_type(example)), self.shape(example))
+        if (quantized := self._weights.quantizer.translate(node, self.value)) is not None:
+            return self._like(node, example, quantized)
         if node.op == "get_attr":
             is_tensor = isinstance(example, torch.Tensor)
             return ops.constant(tensors.to_array(example)) if is_tensor else example

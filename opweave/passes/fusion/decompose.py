@@ -12,7 +12,6 @@ from opweave.dialect.core.graph import Function, producer
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dtypes import DType
 from opweave.passes.analysis.traits import REDUCTIONS, joins_many, lane_side
-from opweave.passes.fusion.reductions import reduce_in_parts
 from opweave.passes.registry import function_pass
 from opweave.passes.simplify.folds import folds
 from opweave.passes.simplify.rewriting import rewrite
@@ -58,10 +57,7 @@ class _Decomposer(Cloner):
                 op.again(*(x if i == lanes else ops.convert(x, op.accumulator) for i, x in sides))
             ]
         if definition in _ACCUMULATING or (definition is ops.put and op.accumulate):
-            wide = [ops.widen(x) for x in operands]
-            split = definition in REDUCTIONS and not self.in_kernel
-            result = reduce_in_parts(op, wide[0]) if split else op.again(*wide)
-            return [ops.convert(result, op.result.dtype)]
+            return [ops.convert(op.again(*map(ops.widen, operands)), op.result.dtype)]
         outside = self.in_kernel
         self.in_kernel |= definition in (ops.tiled, ops.fusion)
         results = self.copy(op, operands)

@@ -11,7 +11,7 @@ from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.passes.analysis.dead_code import prune
 from opweave.passes.analysis.traits import CHECKED, IN_PLACE, REDUCTIONS, VIEWS, can_inline, is_free
 from opweave.passes.fusion.nest import Nest
-from opweave.passes.fusion.roots import ORDERED, Roots
+from opweave.passes.fusion.roots import ORDERED, PRODUCTS, Roots
 from opweave.passes.registry import function_pass
 
 MOST_OPS = 256  # Per kernel, to keep the time that LLVM takes linear in the program's size.
@@ -44,6 +44,20 @@ def _tree(root: Op, roots: Roots) -> tuple[set[Op], list[Value]]:
     return found, list(leaves)
 
 
+def _early_ops(block: Block) -> set[Op]:
+    """Constants in memory, and vectors made of arguments, such as a batch norm's scale.
+
+    They go first, or one would come between a contraction and its epilogue.
+    """
+    early = {op for op in block.ops if op.definition is ops.constant_op and not can_inline(op)}
+    for op in block.ops if any(op.definition in PRODUCTS for op in block.ops) else ():
+        if can_inline(op) and not op.effects and op.definition not in CHECKED and not op.symbols():
+            is_ready = all(x.op is None or x.op in early for x in op.operands)
+            if is_ready and op.result.type.is_static and sum(n != 1 for n in op.result.shape) < 2:
+                early.add(op)
+    return early
+
+
 def partition(block: Block, fuse: bool = True, is_trial: bool = False) -> list[Op | Group]:
     """The block as host ops and kernels, in an order that they can run in.
 
@@ -55,10 +69,8 @@ def partition(block: Block, fuse: bool = True, is_trial: bool = False) -> list[O
     made_at: dict[Value, int] = {}
     read_at: dict[Value, int] = {}
     closed = -1  # Nothing moves above this step.
-    # Constants in memory go first, or one would come between a kernel and its epilogue.
-    for op in sorted(
-        block.ops, key=lambda op: op.definition is not ops.constant_op or can_inline(op)
-    ):
+    early = _early_ops(block)
+    for op in sorted(block.ops, key=lambda op: op not in early):
         position = len(steps)
         if op in roots.hosted:
             steps.append(op)

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 from opweave import dims
 from opweave.dialect import ops
-from opweave.dialect.core.graph import producer
+from opweave.dialect.core.graph import Function, producer
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dims import Size
 from opweave.kernel.steps import is_long
 from opweave.passes.analysis.traits import REDUCTIONS
+from opweave.passes.registry import function_pass
+from opweave.passes.simplify.folds import folded
+from opweave.passes.simplify.rewriting import OutsideKernels
 
 PARTS = {"cpu": 16, "gpu": 256}
 LONG_REDUCTION = 2**16  # The elements that one task would read.
@@ -37,7 +40,7 @@ def _has_few_tasks(x: Value, axes: Sequence[int]) -> bool:
 
 def _by_axes(op: Op, x: Value, first: Sequence[int]) -> Value:
     rest = tuple(axis for axis in op.axis if axis not in first)
-    return op.again(reduce_in_parts(op, x, tuple(first)), axis=rest)
+    return op.again(_in_parts(op, x, tuple(first)), axis=rest)
 
 
 def _by_chunks(op: Op, x: Value, axes: Sequence[int], axis: int) -> Value:
@@ -53,9 +56,8 @@ def _by_chunks(op: Op, x: Value, axes: Sequence[int], axis: int) -> Value:
     return ops.reshape(op.again(partial, axis=(axis,)), shape)
 
 
-def reduce_in_parts(op: Op, x: Value, axes: tuple[int, ...] | None = None) -> Value:
+def _in_parts(op: Op, x: Value, axes: tuple[int, ...]) -> Value:
     """What the reduction `op` makes of `x`, along its own axes or some of them."""
-    axes = op.axis if axes is None else axes
     long, count = [axis for axis in sorted(axes) if x.shape[axis] != 1], PARTS[x.device.device_type]
     if not long:
         return op.again(x, axis=axes)
@@ -76,3 +78,16 @@ def reduce_in_parts(op: Op, x: Value, axes: tuple[int, ...] | None = None) -> Va
             return op.again(op.again(x, axis=tuple(long[cut:])), axis=axes)
     axis = next((axis for axis in long if is_long(x.shape[axis], count - 1)), None)
     return op.again(x, axis=axes) if axis is None else _by_chunks(op, x, axes, axis)
+
+
+class _Splitter(OutsideKernels):
+    def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if op.definition in REDUCTIONS:
+            return [_in_parts(op, operands[0], op.axis)]
+        return super().visit(op, operands)
+
+
+@function_pass("split-reductions")
+def split_reductions(function: Function) -> Function:
+    """Make two reductions of each decomposed one that would leave threads or lanes idle."""
+    return folded(_Splitter().function(function))

@@ -48,6 +48,15 @@ def _permuted(x: Value, order: Sequence[int]) -> Value:
     return ops.reshape(x, shape) if long == sorted(long) else ops.permute(x, order)
 
 
+def laid_out(x: Value, order: Sequence[int]) -> Value:
+    """A copy of `x` with its axes in `order`. Axes that are mirrored are copied as they lie."""
+    view = producer(x, ops.slice_op)
+    if view and view.operands[0].shape == x.shape and set(view.steps) <= {1, -1}:
+        box = (tuple(each[axis] for axis in order) for each in (view.starts, view.steps, x.shape))
+        return ops.slice_op(laid_out(view.operands[0], order), *box)
+    return ops.barrier(ops.permute(x, order), [])  # type: ignore[no-any-return]
+
+
 def _with_channels_last(op: Op, operands: Sequence[Value]) -> Value | None:
     """What `op` computes, with its channels last, if it can work on them so."""
     definition, rank, x = op.definition, op.result.rank, operands[0]

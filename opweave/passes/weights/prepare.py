@@ -5,58 +5,21 @@ store holds it once, and back ends see nothing but indexing.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import xxhash
 
 from opweave.dialect import ops
 from opweave.dialect.core import graph
 from opweave.dialect.core.cloning import Cloner
-from opweave.dialect.core.graph import Function, WeightSource, producer
+from opweave.dialect.core.graph import Function, WeightSource
 from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.passes.analysis.dead_code import prune
-from opweave.passes.analysis.traits import CHECKED, VIEWS, lane_side
+from opweave.passes.analysis.traits import CHECKED, VIEWS
 from opweave.passes.registry import function_pass
+from opweave.passes.weights.packing import Packing, packing_for
 
-PANEL_COLUMNS = 64  # A whole number of register tiles on every CPU.
-NARROWEST = 8
 GROWTH = 1.8  # How much larger than its weights a result may be: just over what Winograd's is.
 SMALL_BYTES = 2**14  # A result this small is always kept.
-
-
-@dataclass(frozen=True)
-class _Packing:
-    """The axes in the order `[*outer, panel, *depth, lane]`, where `column` is cut into panels."""
-
-    shape: tuple[int, ...]
-    outer: tuple[int, ...]
-    column: int
-    depth: tuple[int, ...]
-
-    @property
-    def width(self) -> int:
-        return min(PANEL_COLUMNS, -(-self.shape[self.column] // 16) * 16)
-
-    @property
-    def padded(self) -> int:
-        return -(-self.shape[self.column] // self.width) * self.width
-
-    @property
-    def order(self) -> list[int]:
-        """The permutation, once `column` has become two axes."""
-        outer, depth = ([a + (a > self.column) for a in axes] for axes in (self.outer, self.depth))
-        return [*outer, self.column, *depth, self.column + 1]
-
-    def pack(self, x: Value) -> Value:
-        paddings = [0] * 2 * x.rank
-        paddings[2 * self.column + 1] = self.padded - self.shape[self.column]
-        panels = x.shape.replace(self.column, self.padded // self.width, self.width)
-        return ops.permute(ops.reshape(ops.pad(x, paddings), panels), self.order)
-
-    def unpack(self, packed: Value) -> Value:
-        panels = ops.permute(packed, [self.order.index(axis) for axis in range(packed.rank)])
-        shape = [self.padded if axis == self.column else n for axis, n in enumerate(self.shape)]
-        return ops.narrow(ops.reshape(panels, shape), self.column, 0, self.shape[self.column])
 
 
 def _bytes(x: Value) -> int:
@@ -74,7 +37,7 @@ class _Analysis:
             if source.prepared_by is None and weight.type.is_static and not weight.is_buffer
         }
         self.sources: dict[Value, tuple[Value, ...]] = {w: (w,) for w in self.names}
-        self.prepared: dict[Value, _Packing | None] = {}
+        self.prepared: dict[Value, Packing | None] = {}
         self._scan(function.body)
 
     def _scan(self, block: Block) -> None:
@@ -87,8 +50,10 @@ class _Analysis:
                 self.sources[op.result] = found
                 if op.definition not in VIEWS and self._is_no_larger(op.result):
                     self.prepared[op.result] = None
-            elif op.definition is ops.contract and op.result.device.is_cpu():
-                self._consider_packing(op)
+            elif found := packing_for(op):
+                matrix, packing = found
+                if self._is_no_larger(matrix) and not self.prepared.get(matrix):
+                    self.prepared[matrix] = packing
 
     def _is_constant(self, op: Op) -> bool:
         pure = not op.definition.effect and op.definition not in (*CHECKED, ops.launch, ops.empty)
@@ -100,22 +65,6 @@ class _Analysis:
         return bool(weights) and _bytes(x) <= max(
             SMALL_BYTES, GROWTH * sum(map(_bytes, weights or ()))
         )
-
-    def _consider_packing(self, op: Op) -> None:
-        if (found := lane_side(op)) is None:
-            return
-        side, lane = found
-        *parts, out = ops.letters_of(op.subscripts)
-        matrix, letters = op.operands[side], parts[side]
-        if (cast := producer(matrix, ops.cast)) and cast.operands[0].dtype.bits < matrix.dtype.bits:
-            matrix = cast.operands[0]  # Narrow weights are read as they are stored.
-        if not self._is_no_larger(matrix) or self.prepared.get(matrix) or not matrix.type.size:
-            return
-        if matrix.shape[letters.index(lane)] >= NARROWEST:
-            outer = tuple(letters.index(c) for c in out if c in letters and c != lane)
-            depth = tuple(letters.index(c) for c in parts[1 - side] if c not in out)
-            shape = tuple(matrix.shape.static_dims)
-            self.prepared[matrix] = _Packing(shape, outer, letters.index(lane), depth)
 
     def preparation(self, value: Value) -> Function:
         """The function that computes `value`, packed if it is to be, from its weights."""

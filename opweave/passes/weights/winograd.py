@@ -1,4 +1,4 @@
-"""Winograd's F(2x2, 3x3): a 3 x 3 convolution by a weight, in 16 products per tile instead of 36.
+"""Winograd's F(2x2, 3x3): a 3 x 3 convolution in 16 products per tile instead of 36.
 
 Along one axis, a tile `d0 .. d3` becomes `d0 - d2, d1 + d2, d2 - d1, d3 - d1`. Each of those is
 multiplied by its own mixture of the filter, giving `m0 .. m3`, and the two results are
@@ -17,12 +17,15 @@ from opweave.dialect.core.graph import Function, producer
 from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.dialect.core.types import Shape, Type
 from opweave.dtypes import DType
+from opweave.passes.analysis.weights import is_weight
 from opweave.passes.registry import function_pass
 from opweave.passes.simplify.folds import folds
+from opweave.passes.simplify.layouts import laid_out
 from opweave.passes.simplify.rewriting import Rules, rewrite
 
 FEWEST_CHANNELS = 32  # With fewer, the transforms cost what the products save.
 FEWEST_TILES = 12  # With fewer, reading the larger weight does.
+FEWEST_TILES_IN_A_CALL = 160  # The same, for a filter that each call must transform.
 
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, -1]], np.float32)
 
@@ -47,7 +50,7 @@ def _transform_input(x: Value) -> Value:
 
 
 def _transform_filter(weight: Value) -> Value:
-    """`[3, 3, c, f]` to `[16, c, f]`."""
+    """`[3, 3, *channels]` to `[16, *channels]`."""
     mixtures = ops.constant(np.kron(_FILTER, _FILTER).reshape(16, 9, 1, 1))
     channels = weight.shape[2:]
     return ops.reshape(ops.sum(mixtures * ops.reshape(weight, [9, *channels]), 1), [16, *channels])
@@ -70,20 +73,7 @@ def _transform_output(products: Value) -> Value:
     return ops.reshape(result, [batch, 2 * rows, 2 * columns, features])
 
 
-def _is_weight(x: Value, weights: set[Value]) -> bool:
-    """Whether `x` is a few ops on weights alone, so that its transform is done just once."""
-    pending = [x]
-    for _ in range(64):
-        if not pending:
-            return True
-        if (value := pending.pop()).op and not value.op.effects and not value.op.regions:
-            pending += value.op.operands
-        elif value not in weights:
-            return False
-    return False
-
-
-def _winograd(op: Op, weights: set[Value]) -> Value | None:
+def _winograd(op: Op, function: Function) -> Value | None:
     patches, weight = op.operands
     order = producer(patches, ops.permute)
     window = order and order.dims == (0, 1, 2, 4, 5, 3) and producer(order.operands[0], ops.windows)
@@ -99,29 +89,38 @@ def _winograd(op: Op, weights: set[Value]) -> Value | None:
         return None
     plain = {*window.strides, *window.dilations} == {1} and x.dtype is DType.float32
     batch, height, width, features = op.result.shape
-    if not (plain and x.device.is_cpu() and weight.type.is_static and _is_weight(weight, weights)):
+    if not (plain and x.device.is_cpu() and weight.type.is_static):
         return None
     if not (isinstance(height, int) and isinstance(width, int)):
         return None
-    tiles = batch * dims.ceil_divide(height, 2) * dims.ceil_divide(width, 2)
-    if min(int(x.shape[3]), int(features)) < FEWEST_CHANNELS or (
-        isinstance(tiles, int) and tiles < FEWEST_TILES
-    ):
+    tiles = dims.ceil_divide(height, 2) * dims.ceil_divide(width, 2)
+    if min(int(x.shape[3]), int(features)) < FEWEST_CHANNELS:
         return None
-    weight = ops.permute(weight, [right.index(c) for c in left[3:] + out[3]])
+    channels = [c for c in right if c not in left[3:5]]  # In the order of memory.
+    order = [right.index(c) for c in (*left[3:5], *channels)]
+    if is_weight(weight, function):
+        if isinstance(batch, int) and batch * tiles < FEWEST_TILES:
+            return None
+        weight = ops.permute(weight, order)
+    elif (batch if isinstance(batch, int) else 1) * tiles < FEWEST_TILES_IN_A_CALL:
+        return None
+    elif order != sorted(order):
+        weight = laid_out(weight, order)
+    letters = "zfc" if channels[0] == out[3] else "zcf"
     with graph.isolated(x.device):
-        block = _convolution(x.type, weight.type, op.result.shape)
+        block = _convolution(x.type, weight.type, op.result.shape, letters)
     return Cloner(keep_sources=False).inline(block, [x, weight])[0]
 
 
 @functools.lru_cache(maxsize=64)
-def _convolution(image: Type, filter_: Type, shape: Shape) -> Block:
-    return graph.build([image, filter_], lambda x, weight: [_convolve(x, weight, shape)])
+def _convolution(image: Type, filter_: Type, shape: Shape, letters: str) -> Block:
+    return graph.build([image, filter_], lambda x, weight: [_convolve(x, weight, shape, letters)])
 
 
-def _convolve(x: Value, weight: Value, shape: Shape) -> Value:
+def _convolve(x: Value, weight: Value, shape: Shape, letters: str) -> Value:
     even = ops.pad(x, [0, 0, 0, shape[1] % 2, 0, shape[2] % 2, 0, 0])
-    products = ops.contract(_transform_input(even), _transform_filter(weight), "nhwzc,zcf->nhwzf")
+    sides = _transform_input(even), _transform_filter(weight)
+    products = ops.contract(*sides, f"nhwzc,{letters}->nhwzf")
     return ops.slice_op(_transform_output(products), [0] * 4, [1] * 4, shape)
 
 
@@ -130,11 +129,7 @@ def use_winograd(function: Function) -> Function:
     """Use Winograd's F(2x2, 3x3) for the decomposed convolutions that gain by it."""
     if not any(op.definition is ops.windows for op in function.body.walk()):
         return function
-    count, rules = len(function.inputs), Rules()
-
-    @rules.rule(ops.contract)
-    def _(op: Op) -> Value | None:
-        return _winograd(op, set(graph.scope.blocks[0].args[count:]))
-
+    rules = Rules()
+    rules.rule(ops.contract)(lambda op: _winograd(op, function))
     with graph.isolated():
         return Function(function.name, rewrite(function.body, rules, folds), function.weights)

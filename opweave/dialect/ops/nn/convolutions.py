@@ -1,16 +1,20 @@
 """Convolutions, each as one contraction over sliding windows."""
 
 import enum
+from collections.abc import Sequence
 
+from opweave import dims
 from opweave.dialect.core import promotion
 from opweave.dialect.core.definition import composite
 from opweave.dialect.core.graph import producer
-from opweave.dialect.core.nodes import Value
+from opweave.dialect.core.nodes import Op, Value
 from opweave.dialect.core.types import Shape
+from opweave.dialect.ops.indexing.reordering import flip
 from opweave.dialect.ops.linalg.contractions import contract
 from opweave.dialect.ops.math import arithmetic
 from opweave.dialect.ops.math.arithmetic import convert, widen
 from opweave.dialect.ops.nn.spatial import PerAxis, per_axis
+from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.reduce.sliding_windows import overlap_add, windows
 from opweave.dialect.ops.shape.checks import require, require_equal
 from opweave.dialect.ops.shape.slicing import pad, slice_op
@@ -23,6 +27,8 @@ __all__ = [
     "ConvInputLayout", "FilterLayout", "conv1d", "conv2d", "conv2d_transpose", "conv3d",
     "conv_transpose",
 ]  # fmt: skip
+
+FEWEST_LANES = 16
 
 
 class ConvInputLayout(enum.Enum):
@@ -112,10 +118,10 @@ def _padded(image: Value, padding: Shape) -> Value:
     return convert(pad(stored, [0, 0, *padding, 0, 0]), image.dtype)
 
 
-def _convolve(
+def _patches(
     image: Value, weights: Value, stride: PerAxis, dilation: PerAxis, padding: Shape, groups: int
 ) -> Value:
-    """A channels-last image with a `[*window, in / groups, out]` filter."""
+    """What the filter meets at each position, as `[batch, *spatial, *window, in]`."""
     count = image.rank - 2
     _check_padding(padding, count)
     _per_group(image.shape[-1], groups, "input")
@@ -124,7 +130,14 @@ def _convolve(
         image = _padded(image, padding)
     strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
     patches = windows(image, range(1, count + 1), weights.shape[:count], strides, dilations)
-    patches = move_axis(patches, count + 1, -1)
+    return move_axis(patches, count + 1, -1)
+
+
+def _convolve(
+    image: Value, weights: Value, stride: PerAxis, dilation: PerAxis, padding: Shape, groups: int
+) -> Value:
+    """A channels-last image with a `[*window, in / groups, out]` filter."""
+    patches, count = _patches(image, weights, stride, dilation, padding, groups), image.rank - 2
     return _grouped_product(patches, weights, groups, "N" + "DHW"[-count:], "QRS"[-count:])
 
 
@@ -221,15 +234,57 @@ def _spread(
     strides, dilations = per_axis(stride, count, "stride"), per_axis(dilation, count, "dilation")
     extras = per_axis(output_paddings, count, "output_paddings", least=0)
     _check_padding(padding, count)
-    ends, lengths = [], []
+    lengths = []
     for axis, (step, gap, extra) in enumerate(zip(strides, dilations, extras, strict=True)):
         if extra >= max(step, gap):
             raise ArgumentError(f"output_paddings {extras} must be below the stride or dilation")
         require(weights.shape[axis] - 1, "a window cannot be empty")
         whole = (image.shape[axis + 1] - 1) * step + (weights.shape[axis] - 1) * gap + 1 + extra
-        ends.append(whole - padding[2 * axis + 1])
-        lengths.append(ends[-1] - padding[2 * axis])
+        lengths.append(whole - padding[2 * axis] - padding[2 * axis + 1])
         require(lengths[-1], f"the padding {padding} crops more than the result's {whole}")
+    return _spread_over(lengths, image, weights, strides, dilations, padding, groups)
+
+
+def _mirrored(weights: Value, axes: Sequence[int]) -> Value:
+    """A permutation stays outside, where a contraction can absorb it."""
+    if order := producer(weights, permute):
+        return order.again(_mirrored(order.operands[0], [order.dims[axis] for axis in axes]))
+    return flip(weights, axes)
+
+
+def _is_better_gathered(image: Value, weights: Value, groups: int) -> bool:
+    """Than stamped. Stamps suit few outputs, and a filter that is larger than they are."""
+    (*_, inputs, filters), pixels = weights.shape, dims.product(image.shape[:-1])
+    if groups > 1:
+        return True
+    is_small = isinstance(pixels - inputs, int) and pixels < inputs
+    return not is_small and not (isinstance(filters, int) and filters < FEWEST_LANES)
+
+
+def _spread_over(
+    lengths: Sequence[Size],
+    image: Value,
+    weights: Value,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Shape,
+    groups: int,
+) -> Value:
+    """`_spread`, to so many positions. Without a stride, it is a convolution."""
+    (*window, inputs, filters), count = weights.shape, len(lengths)
+    sides: list[Size] = []
+    for axis, (size, gap, length) in enumerate(zip(window, dilations, lengths, strict=True)):
+        before = padding[2 * axis]
+        sides += [(size - 1) * gap - before, length + before - image.shape[axis + 1]]
+    is_plain = set(strides) == {1} and all(isinstance(n, int) and n >= 0 for n in sides)
+    if is_plain and _is_better_gathered(image, weights, groups):
+        turned, each = _mirrored(weights, range(count)), _per_group(inputs, groups, "input")
+        if groups > 1:
+            turned = flatten(
+                move_axis(reshape(turned, [*window, groups, each, filters]), -3, -2), -2
+            )
+        return _convolve(image, turned, 1, dilations, Shape(sides), groups)
+    ends = [length + before for length, before in zip(lengths, padding[::2], strict=True)]
     stamps = move_axis(_stamps(image, weights, groups), -1, count + 1)
     y = overlap_add(stamps, range(1, count + 1), ends, strides, dilations)
     return slice_op(y, [0, *padding[::2], 0], [1] * y.rank, [y.shape[0], *lengths, y.shape[-1]])
@@ -286,3 +341,41 @@ def conv_transpose(
     sides = Shape([0, 0] * count) if padding is None else padding
     y = _spread(image, weights, stride, dilation, sides, output_paddings, groups)
     return convert(_biased(y, bias), x.dtype)
+
+
+def _filter_cotangent(patches: Value, g: Value, groups: int, letters: str) -> Value:
+    """With its axes in the order of `letters`."""
+    place, window = "N" + "DHW"[2 - g.rank :], "QRS"[2 - g.rank :]
+    if groups == 1:
+        return contract(patches, g, f"{place}{window}C,{place}F->{letters}")
+    filters = g.shape[-1] // groups
+    own, split = ("G", [groups]) if filters == 1 else ("GF", [groups, filters])
+    found = contract(
+        reshape(patches, [*patches.shape[:-1], groups, patches.shape[-1] // groups]),
+        reshape(g, [*g.shape[:-1], *split]),
+        f"{place}{window}GC,{place}{own}->{window}C{own}",
+    )
+    return _arranged(flatten(found, g.rank - 1), window + "CF", letters)
+
+
+def _pull_back(op: Op, g: Value) -> list[Value]:
+    """The derivative of the definition would always stamp, and permute the filter's afterwards."""
+    (x, filter, *biases), count, g = op.operands, g.rank - 2, widen(g)
+    is_first = count > 1 and op.input_layout is ConvInputLayout.NCHW
+    letters = op.filter_layout.value if count > 1 else "SCF"
+    image = move_axis(widen(x), 1 if is_first else -1, -1)
+    weights = _window_first(filter, letters, "QRS"[-count:])
+    steps = per_axis(op.stride, count, "stride"), per_axis(op.dilation, count, "dilation")
+    geometry = *steps, op.padding, op.groups
+    dx = _spread_over(image.shape[1:-1], g, move_axis(weights, -1, -2), *geometry)
+    found = [
+        move_axis(dx, -1, 1 if is_first else -1),
+        _filter_cotangent(_patches(image, weights, *geometry), g, op.groups, letters),
+        *(flatten(reductions.sum(g, range(count + 1))) for _ in biases),
+    ]
+    pairs = zip(found, op.operands, strict=True)
+    return [convert(promotion.conform(y, x.shape), x.dtype) for y, x in pairs]
+
+
+for _convolution in (conv1d, conv2d, conv3d):
+    _convolution.vjp(_pull_back)

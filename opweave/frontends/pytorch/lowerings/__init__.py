@@ -2,6 +2,8 @@
 
 from opweave.frontends.pytorch.lowerings import (
     attention,
+    bags,
+    channel_norms,
     checks,
     complex_numbers,
     control,
@@ -16,7 +18,9 @@ from opweave.frontends.pytorch.lowerings import (
     pointwise,
     pools,
     products,
+    quantized,
     randomness,
+    recurrent,
     reductions,
     resampling,
     statistics,
@@ -37,7 +41,7 @@ __all__ = [
 ]
 
 _REGISTERED = (
-    attention, checks, complex_numbers, control, convolutions, creation, distances, experts,
-    indexing, layers, norms, padding, pointwise, pools, products, randomness, reductions,
-    resampling, statistics, views,
+    attention, bags, channel_norms, checks, complex_numbers, control, convolutions, creation,
+    distances, experts, indexing, layers, norms, padding, pointwise, pools, products, quantized,
+    randomness, recurrent, reductions, resampling, statistics, views,
 )  # fmt: skip

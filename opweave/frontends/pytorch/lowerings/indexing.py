@@ -15,14 +15,12 @@ from opweave.frontends.pytorch.lowerings.shaping import (
     as_dtype,
     at_least_1d,
     broadcast,
-    fixed,
     narrow,
     positions,
     respelled,
     widened,
     with_size,
 )
-from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.pytorch.sizes import Size
 from opweave.frontends.pytorch.tensors import inverse
 
@@ -315,32 +313,3 @@ def _masked_select(call: Call, x: Value, mask: Value) -> Value:
 @lowers(aten.repeat_interleave.Tensor)
 def _repeat_interleave(call: Call, repeats: Value, output_size: Any = None) -> Value:
     return ops.repeat_interleave(positions(repeats.shape[0]), repeats, 0, call.shape[0])
-
-
-@lowers(aten._embedding_bag, aten._embedding_bag_forward_only)
-def _embedding_bag(
-    call: Call,
-    table: Value,
-    index: Value,
-    offsets: Value,
-    scale_grad_by_freq: bool = False,
-    mode: int = 0,
-    sparse: bool = False,
-    per_sample_weights: Value | None = None,
-    include_last_offset: bool = False,
-    padding_idx: int = -1,
-) -> list[Value | None]:
-    """`mode` is 0 for the sum of each bag, 1 for its mean and 2 for its maximum."""
-    if any(map(call.needs, (1, 2, 3))):
-        raise UnsupportedError("it has no lowering for what its derivative needs")
-    (bags, _), index = call.shape, as_dtype(index, DType.int64)
-    started = ops.unsqueeze(as_dtype(offsets, DType.int64), 0) <= positions(index.shape[0], 0, 2)
-    bag = ops.reshape(ops.sum(ops.cast(started, DType.int64), 1), index.shape) - 1
-    bag = ops.where(index == fixed(padding_idx), bags, bag)  # One spare bag takes the rest.
-    rows = widened(_embedding(call, table, index))
-    if per_sample_weights is not None:
-        rows = rows * ops.unsqueeze(widened(per_sample_weights), 1)
-    empty = ops.full([bags + 1, rows.shape[1]], 0, rows.dtype)
-    places = broadcast(ops.unsqueeze(bag, 1), rows.shape)
-    bagged = _scatter(call, empty, 0, places, rows, ("sum", "mean", "amax")[mode], False)
-    return [narrow(bagged, 0, 0, bags), None, None, None]

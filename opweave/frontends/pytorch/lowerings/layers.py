@@ -1,10 +1,9 @@
-"""Whole layers that eager mode runs as one op: LSTMs, and the transformer's fast path."""
+"""The transformer's fast path, whose layers eager mode runs as one op."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from opweave import dsl
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import (
@@ -12,44 +11,7 @@ from opweave.frontends.pytorch.lowerings.shaping import (
     as_dtype,
     fixed,
     respelled,
-    widened,
 )
-
-
-def _lstm(operands: Sequence[Value], reverse: bool, has_biases: bool) -> list[Value]:
-    """One direction of one layer, as a loop over `[length, batch, features]`."""
-    x, input_weight, state_weight, input_bias, state_bias, *state = map(widened, operands)
-    driven = x @ input_weight.T
-    driven = driven + (input_bias + state_bias) if has_biases else driven
-
-    def step(carried: Sequence[Value], drive: Value) -> tuple[list[Value], Value]:
-        hidden, cell = carried
-        enter, keep, fresh, leave = ops.chunk(drive + hidden @ state_weight.T, 4, -1)
-        cell = ops.sigmoid(keep) * cell + ops.sigmoid(enter) * ops.tanh(fresh)
-        hidden = ops.sigmoid(leave) * ops.tanh(cell)
-        return [hidden, cell], hidden
-
-    initial = [ops.reshape(part, [x.shape[1], state_weight.shape[1]]) for part in state]
-    last, outputs = ops.scan(step, initial, driven, reverse=reverse)
-    return [outputs, *last]
-
-
-@lowers(aten.mkldnn_rnn_layer)
-def _lstm_layer(call: Call, *args: Any) -> list[Value | None]:
-    reverse, _, _, _, _, has_biases, *_ = args[7:]
-    return [*_lstm(args[:7], reverse, has_biases), None]
-
-
-@lowers(aten.mkldnn_rnn_layer_backward)
-def _lstm_layer_backward(call: Call, *args: Any) -> list[Value | None]:
-    reverse, _, _, _, has_biases, *_ = args[13:]
-    results, pull = dsl.vjp(lambda *operands: _lstm(operands, reverse, has_biases), *args[:7])
-    cotangents = [
-        ops.zeros_like(y) if g is None else respelled(as_dtype(g, y.dtype), y.shape)
-        for y, g in zip(results, args[10:13], strict=True)
-    ]
-    found = pull(cotangents)
-    return [g if has_biases or i not in (3, 4) else None for i, g in enumerate(found)]
 
 
 def _attend(

@@ -1,4 +1,4 @@
-"""Softmax and the normalisation layers."""
+"""Softmax, and the norms over rows."""
 
 import math
 from collections.abc import Sequence
@@ -77,25 +77,6 @@ def _layer_norm_backward(
     scaled = g if weight is None else g * ops.reshape(ops.cast(weight, x.dtype), rows[1:])
     dx = (scaled - ops.mean(scaled) - unit * ops.mean(scaled * unit)) * scale
     return [ops.reshape(dx, [*leading, *shape]), ops.sum(g * unit, 0), ops.sum(g, 0)]
-
-
-@lowers(aten._native_batch_norm_legit_no_training)
-def _batch_norm(
-    call: Call,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    mean: Value,
-    var: Value,
-    momentum: Any,
-    eps: Any,
-) -> list[Value | None]:
-    def vector(v: Value | None) -> Value | None:
-        return None if v is None else respelled(call.computed(v), x.shape[1:2])
-
-    statistics, x = (vector(mean), vector(var)), call.computed(x)
-    y = ops.batch_norm(x, *statistics, vector(weight), vector(bias), fixed(eps), axis=1)
-    return [y, None, None]
 
 
 @lowers(aten._weight_norm_interface_backward)

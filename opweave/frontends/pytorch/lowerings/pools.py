@@ -84,10 +84,13 @@ def _max_pool(count: int) -> None:
     )
     def backward(call: Call, g: Value, x: Value, *rest: Any) -> Value:
         """The last argument says where in its image each maximum was."""
-        planes, pixels = math.prod(x.shape[:-count]), math.prod(x.shape[-count:])
-        g, places = (ops.reshape(t, [planes, math.prod(g.shape[-count:])]) for t in (g, rest[-1]))
-        total = ops.scatter_add(ops.full([planes, pixels], 0, g.dtype), g, places, 1)
-        return ops.reshape(total, call.shape)
+        planes = [math.prod(x.shape[: -count - 1]), x.shape[-count - 1]]
+        g, places = (
+            channels_last(ops.reshape(t, [*planes, math.prod(g.shape[-count:])]))
+            for t in (g, rest[-1])
+        )
+        zeros = ops.full([planes[0], math.prod(x.shape[-count:]), planes[1]], 0, g.dtype)
+        return ops.reshape(channels_first(ops.scatter_add(zeros, g, places, 1)), call.shape)
 
 
 for _count in (2, 3):

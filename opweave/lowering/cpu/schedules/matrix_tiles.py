@@ -13,7 +13,7 @@ import numpy as np
 from opweave.dialect.core.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
 from opweave.dtypes import DType
-from opweave.kernel.stages import Kernel, Stage
+from opweave.kernel.stages import Kernel, Stage, extent_of
 from opweave.kernel.steps import is_long, is_multiple
 from opweave.lowering.cpu.schedules.accesses import vector_width
 from opweave.lowering.cpu.schedules.costs import THREADS, Calls, Count, CpuSchedule, Work
@@ -26,7 +26,7 @@ from opweave.lowering.cpu.schedules.products import (
     narrow,
     tiles_of,
 )
-from opweave.passes.weights.prepare import PANEL_COLUMNS
+from opweave.passes.weights.packing import PANEL_COLUMNS
 from opweave.runtime.cpu.machine import Machine
 
 SIDE = 32  # The rows and the columns of the sums that stay in the unit's registers.
@@ -113,7 +113,8 @@ class MatrixTiles(CpuSchedule):
         found = machine.has_matrix_unit and as_product(kernel)
         if not (found and (operands := operands_of(product := found[1]))):
             return
-        if not is_long(product.rows, SIDE // 4):
+        is_brief = operands.are_split and not is_long(extent_of(product.stage.inner), 2 * SIDE)
+        if is_brief or not is_long(product.rows, SIDE // 4):
             return
         yield from dict.fromkeys(
             MatrixTiles(

@@ -22,7 +22,7 @@ from opweave.lowering.cpu.schedules.accesses import Access, is_transposed, vecto
 from opweave.lowering.cpu.schedules.costs import Calls, Count, CpuSchedule, Work
 from opweave.lowering.cpu.schedules.counting import CACHED_BYTES, Counter
 from opweave.lowering.schedules import misfit
-from opweave.passes.weights.prepare import PANEL_COLUMNS
+from opweave.passes.weights.packing import PANEL_COLUMNS
 from opweave.runtime.cpu.machine import Machine
 
 DEPTH = 512  # The rows of a panel that stay in cache, and the f32 terms that are added in a row.
@@ -161,7 +161,7 @@ def _is_strided(product: Product, calls: Calls) -> Count:
         return False
     if any(leaf.varies for leaf in dims.leaves(step)):
         return False
-    return (calls(step) > 64) * (calls(step) * calls.trips(summed) * 4 > CACHED_BYTES)
+    return calls(step) * np.minimum(calls.trips(summed), DEPTH) * 4 >= CACHED_BYTES
 
 
 def heights_of(tallest: int) -> list[int]:
