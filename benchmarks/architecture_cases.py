@@ -85,7 +85,7 @@ from_timm("regnety_002")
 from_timm("resnext26ts")
 from_timm("densenet121", block_config=(2, 3, 3, 2))
 from_timm("vgg11", features_only=True, out_indices=[4])
-from_timm("mixer_s32_224")
+from_timm("mixer_s32_224", num_classes=0)  # Its classifier starts as zeros.
 from_timm("poolformer_s12")
 from_timm("mobilevit_xxs")
 

@@ -16,7 +16,6 @@ import warnings
 import torch
 import transformers
 from architecture_cases import CASES
-from torch.utils._pytree import tree_leaves
 
 from opweave.frontends.pytorch import reporting
 
@@ -26,10 +25,15 @@ ROUNDS, ROUND_SECONDS = 3, 0.3
 TOLERANCES = {"inference": 1e-4, "training": 2e-2, "autocast": 5e-2}
 
 
+def first_result(model, inputs):
+    result = model(**inputs)
+    return result if isinstance(result, torch.Tensor) else result[0]
+
+
 def step_for(name, model, inputs, mode, backend):
     """A function that gives the model's first result, or in training all of its gradients."""
     model = copy.deepcopy(model).train(mode == "training")
-    run = torch.compile(model, backend=backend) if backend != "eager" else model
+    run = torch.compile(first_result, backend=backend, disable=backend == "eager")
     trained = [x for x in model.parameters() if x.requires_grad]
     compiles_update = name.endswith("compiled_step") and backend != "eager"
     optimizer = torch.optim.AdamW(trained, 1e-5, fused=not compiles_update)
@@ -38,7 +42,7 @@ def step_for(name, model, inputs, mode, backend):
     def step():
         autocast = torch.autocast("cpu") if "autocast" in name else contextlib.nullcontext()
         with torch.set_grad_enabled(mode == "training"), autocast:
-            result = tree_leaves(run(**inputs))[0].float()
+            result = run(model, inputs).float()
         if mode == "inference":
             return [result]
         optimizer.zero_grad()
@@ -100,7 +104,7 @@ def main():
             wrong.append(f"{name}/{mode}")
         cells = [name, mode, "" if error is None else f"{error:.0e}", found["graphs"]]
         cells += [f"{ours:.1f}", f"{min(others):.1f}", f"{ratios[mode][-1]:.2f}"]
-        print("", *cells, " ".join(found["fallbacks"]), "", sep=" | ", flush=True)
+        print("|", " | ".join(map(str, [*cells, " ".join(found["fallbacks"])])), "|", flush=True)
         if config.json:
             with open(config.json, "w") as file:
                 json.dump(results, file)

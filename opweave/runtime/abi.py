@@ -22,6 +22,8 @@ class Pool(enum.IntEnum):
     """The thread pool's state. `WORKERS` is followed by one line for each thread."""
 
     THREADS, SPINS, ACQUIRE, RELEASE = range(4)
+    # OpenMP's `GOMP_parallel` and `omp_get_thread_num`, and how many of its threads to use, or 0.
+    START_TEAM, TEAM_MEMBER, TEAM_SIZE = range(4, 7)
     BUSY = 8
     KERNEL, ARGS, TASKS, SHARE, SCRATCH, SCRATCH_BYTES = range(16, 22)
     FINISHED = 24

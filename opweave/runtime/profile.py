@@ -96,9 +96,9 @@ class Profile:
     def _row(kernel: str, runs: Sequence[Sequence[Event]], schedule: str) -> KernelTime:
         nanoseconds = max(statistics.median(sum(e.end - e.start for e in run) for run in runs), 1)
         flops, moved = sum(e.flops for e in runs[-1]), sum(e.bytes for e in runs[-1])
-        rates = flops / nanoseconds, moved / nanoseconds
+        times = nanoseconds * 1e-9, flops / nanoseconds, moved / nanoseconds
         origin = _lines(runs[-1]), schedule, _modules(runs[-1])
-        return KernelTime(kernel, len(runs[-1]), nanoseconds * 1e-9, *rates, *origin)
+        return KernelTime(kernel, len(runs[-1]), *times, *origin)
 
     @property
     def seconds(self) -> float:

@@ -100,7 +100,7 @@ def test_a_pytorch_model(tmp_path):
     graph.compile().save(tmp_path / "saved")
     graph.compile().export(tmp_path / "model.o")
     assert_no_folder(tmp_path / "saved", tmp_path / "model.o", graph.mlir(stage="linalg"))
-    with pytest.raises(BoundsError, match=r"  sparse\.py:\d+, in forward"):
+    with pytest.raises(BoundsError, match=r"  sparse\.py:\d+, in 0.forward"):
         runtime.load(tmp_path / "saved")(np.array([1, 5]))
 
 

@@ -90,3 +90,24 @@ func.func @one_that_few_columns_read_is_not(%a: tensor<2048x700xf32>, %b: tensor
   %y = "ow.contract"(%a, %b) {subscripts = "km,kn->mn"} : (tensor<2048x700xf32>, tensor<2048x64xf32>) -> tensor<700x64xf32>
   return %y : tensor<700x64xf32>
 }
+
+// -----
+
+// CHECK-LABEL: func.func @the_lanes_of_a_narrow_result_go_along_its_wide_axis
+// CHECK-NEXT:  %[[Y:.+]] = "ow.contract"{{.*}}subscripts = "km,kn->nm"
+// CHECK-NEXT:  "ow.permute"(%[[Y]])
+func.func @the_lanes_of_a_narrow_result_go_along_its_wide_axis(%a: tensor<100x96xf32>, %b: tensor<100x8xf32>) -> tensor<96x8xf32> {
+  %y = "ow.contract"(%a, %b) {subscripts = "km,kn->mn"} : (tensor<100x96xf32>, tensor<100x8xf32>) -> tensor<96x8xf32>
+  return %y : tensor<96x8xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @of_two_orders_of_the_summed_axes_the_larger_operands_wins
+// CHECK-SAME:  (%[[A:.+]]: tensor<5x40x9xf32>, %[[B:.+]]: tensor<70x9x40xf32>)
+// CHECK:       "ow.permute"(%[[A]]) {dims = array<i64: 0, 2, 1>}
+// CHECK:       "ow.contract"{{.*}}(tensor<5x360xf32>, tensor<70x360xf32>)
+func.func @of_two_orders_of_the_summed_axes_the_larger_operands_wins(%a: tensor<5x40x9xf32>, %b: tensor<70x9x40xf32>) -> tensor<5x70xf32> {
+  %y = "ow.contract"(%a, %b) {subscripts = "mcr,nrc->mn"} : (tensor<5x40x9xf32>, tensor<70x9x40xf32>) -> tensor<5x70xf32>
+  return %y : tensor<5x70xf32>
+}

@@ -13,10 +13,18 @@ func.func @a_convolution_by_a_weight_takes_16_products_a_tile(%x: tensor<2x9x12x
 
 // -----
 
-// Its transform would be computed in every call.
-// CHECK-LABEL: func.func @a_filter_that_is_an_input_stays
+// CHECK-LABEL: func.func @many_tiles_pay_for_transforming_a_filter_that_is_an_input
+// CHECK:       "ow.contract"{{.*}}(tensor<9x4x5x16x32xf32>, tensor<16x32x40xf32>)
+func.func @many_tiles_pay_for_transforming_a_filter_that_is_an_input(%x: tensor<9x9x12x32xf32>, %w: tensor<3x3x32x40xf32>) -> tensor<9x7x10x40xf32> {
+  %y = "ow.conv2d"(%x, %w) : (tensor<9x9x12x32xf32>, tensor<3x3x32x40xf32>) -> tensor<9x7x10x40xf32>
+  return %y : tensor<9x7x10x40xf32>
+}
+
+// -----
+
+// CHECK-LABEL: func.func @few_tiles_do_not
 // CHECK:       "ow.contract"{{.*}}subscripts = "NHWRSC,RSCF->NHWF"
-func.func @a_filter_that_is_an_input_stays(%x: tensor<2x9x12x32xf32>, %w: tensor<3x3x32x40xf32>) -> tensor<2x7x10x40xf32> {
+func.func @few_tiles_do_not(%x: tensor<2x9x12x32xf32>, %w: tensor<3x3x32x40xf32>) -> tensor<2x7x10x40xf32> {
   %y = "ow.conv2d"(%x, %w) : (tensor<2x9x12x32xf32>, tensor<3x3x32x40xf32>) -> tensor<2x7x10x40xf32>
   return %y : tensor<2x7x10x40xf32>
 }

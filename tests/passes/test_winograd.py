@@ -27,7 +27,7 @@ def reference(x, w, padding=(0, 0, 0, 0)):
 
 def by_winograd(function, *args, **options):
     graph = dsl.graph(function, **options)
-    assert "nhwzc,zcf" in graph.mlir(*args, stage="fused")
+    assert "nhwzc,z" in graph.mlir(*args, stage="fused")
     return graph
 
 
@@ -55,6 +55,18 @@ def test_a_scaled_filter_in_pytorchs_layout_stays_accurate_for_any_batch():
         x = normal(batch, 64, 7, 6)
         want = reference(x.transpose(0, 2, 3, 1), (w * scale).transpose(2, 3, 1, 0))
         assert_allclose(graph(x), want, rtol=0, atol=2e-6 * np.abs(want).max(initial=0))
+
+
+def test_a_filter_that_is_an_argument_and_both_gradients():
+    x, w, seed = whole(2, 20, 19, 32), whole(3, 3, 32, 33), whole(2, 20, 19, 33)
+    both = dsl.grad(
+        lambda x, w: (ops.conv2d(x, w, padding=(1,) * 4) * seed).sum(None).reshape([]), (0, 1)
+    )
+    leaves = [torch.tensor(each).double().requires_grad_() for each in (x, w)]
+    y = functional.conv2d(leaves[0].movedim(-1, 1), leaves[1].permute(3, 2, 0, 1), padding=1)
+    expected = torch.autograd.grad(y.movedim(1, -1), leaves, torch.tensor(seed).double())
+    for found, wanted in zip(by_winograd(both, x, w)(x, w), expected, strict=True):
+        assert_array_equal(found, wanted)
 
 
 def test_nan_and_infinity_reach_only_their_own_windows():

@@ -13,7 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
-from opweave.frontends.pytorch.flow import base_of, example_of, is_random, is_view
+from opweave.frontends.pytorch.flow import base_of, example_of, is_elementwise, is_random, is_view
 from opweave.frontends.pytorch.lowerings import LOWERINGS
 from opweave.frontends.pytorch.tensors import DTYPES, inverse, memory_order
 
@@ -22,8 +22,6 @@ aten = torch.ops.aten
 MOST_RECOMPUTED = 12  # Nodes, for one value.
 SMALLER = 16  # A tensor that is so many times smaller than a value is saved to recompute that.
 _BATCH_NORM = aten._native_batch_norm_legit_functional.default
-# They read an operand element by element, as the ops with PyTorch's tag `pointwise` do.
-_ELEMENTWISE = (aten._to_copy, aten.gelu_backward, aten.silu_backward, aten.threshold_backward)
 _CHANNELS_LAST = ("convolution", "pool", "upsample")  # In the names of ops that work on them so.
 _SAME_AXES = (aten.alias, aten.detach, aten.slice, aten.split, aten.split_with_sizes)
 
@@ -55,10 +53,8 @@ def _is_plain(node: Node) -> bool:
     return is_dense and "recompute" not in node.meta and not node.meta.get("unbacked_bindings")
 
 
-def _is_elementwise(node: Node) -> bool:
-    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    is_own = node.target in LOWERINGS and not is_random(node) and _is_plain(node)
-    return (tagged or _packet(node) in _ELEMENTWISE) and is_own
+def _is_cheap(node: Node) -> bool:
+    return is_elementwise(node) and node.target in LOWERINGS and _is_plain(node)
 
 
 def _is_whole_view(node: Node) -> bool:
@@ -114,7 +110,7 @@ class _Halves:
             if _is_whole_view(reader):
                 yield from self._elementwise_readers(reader)
             else:
-                yield _is_elementwise(reader)
+                yield _is_cheap(reader)
 
     def recompute_cheap_values(self) -> None:
         """Views are made again, as are elementwise functions of a tensor that is saved anyway."""
@@ -140,7 +136,7 @@ class _Halves:
                 continue
             if x is not node and self.readers(x) and not all(self._elementwise_readers(x)):
                 large.add(x)
-            elif _is_elementwise(x) or _is_whole_view(x) or _is_normalized(x):
+            elif _is_cheap(x) or _is_whole_view(x) or _is_normalized(x):
                 cone.add(x)
                 pending += x.args[0].args[:1] if _is_normalized(x) else x.all_input_nodes
             elif x is not node and self.readers(x):

@@ -29,6 +29,7 @@ from opweave.frontends.pytorch.options import Options
 from opweave.frontends.pytorch.program import Program, Trace, tracing
 from opweave.frontends.pytorch.recurrent_layers import looped_layers
 from opweave.frontends.pytorch.upsampling import whole_upsampling
+from opweave.frontends.pytorch.widening import widen_sizes
 
 
 def _cuda_device(inputs: Sequence[Any]) -> Any:
@@ -155,6 +156,7 @@ def backend(
     chosen = Options.read(options or {}, _cuda_device(inputs) or "cpu")
     if any(isinstance(x, list) for x in inputs):  # Compiled autograd's graph of a backward pass.
         return _compile(module, inputs, Trace(chosen, None, Footprint([], []), []))
+    widen_sizes(module, inputs)
     nodes = module.graph.find_nodes(op="placeholder")
     footprint = Footprint([spelled(_source(node)) for node in nodes], inputs)
     keep_assertions(module)

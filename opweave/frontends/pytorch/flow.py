@@ -19,6 +19,8 @@ from opweave.frontends.pytorch import sizes
 
 aten = torch.ops.aten
 
+_UNTAGGED = ("aten._to_copy.", "aten.copy.", "aten.hardswish.", "prims.fma.")
+
 
 def example_of(node: Node) -> Any:
     """The fake tensor or the symbolic number that stands for a node's value."""
@@ -40,7 +42,8 @@ def source_of(node: Node) -> Source | None:
 def _module_of(node: Node) -> str:
     """The name of the innermost module that ran a node, as `named_modules` gives it."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    path = next((path for path, _ in reversed(stack.values())), "")
+    paths = (path for path, _ in reversed(stack.values()) if "__import_" not in path)
+    path = next(paths, "")  # Dynamo reaches a function of another file by such a name.
     return re.sub(r"^self\b\.?", "", spelled(path))
 
 
@@ -67,6 +70,12 @@ def is_random(node: Node) -> bool:
     """Attention is tagged as random for its dropout, which a fused form on the CPU never has."""
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_seeded and "flash_attention_for_cpu" not in str(node.target)
+
+
+def is_elementwise(node: Node) -> bool:
+    """Whether each element of its result depends only on the same one of each operand."""
+    tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return (tagged or str(node.target).startswith(_UNTAGGED)) and not is_random(node)
 
 
 def is_store(node: Node) -> bool:

@@ -44,10 +44,10 @@ def profiling() -> Iterator[Profile]:
     profile._record([recording.events], recording.schedules.items())
 
 
-def record_call(kind: str, executable: Executable, args: Sequence[Any]) -> Any:
+def record_call(kind: str, executable: Executable, *args: Any) -> Any:
     """Calls an executable, and times its launches."""
     if executable not in _timed:
-        _timed[executable] = executables.timed(executable, events := []), events
+        _timed[executable] = executables.timed(executable, events := list[Event]()), events
     timed, events = _timed[executable]
     events.clear()
     results = timed(*args)

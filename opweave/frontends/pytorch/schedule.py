@@ -3,6 +3,8 @@
 Nothing here refers to the trace, so another process can load it. Values go by their nodes' names.
 """
 
+import functools
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,8 +18,10 @@ from opweave import dsl
 from opweave.errors import Source
 from opweave.frontends.pytorch import profiles, reports, tensors
 from opweave.frontends.pytorch.sizes import evaluate
+from opweave.runtime.cpu.teams import Team
 from opweave.runtime.executable import Executable
 
+_TEAM = Team(torch._C.__file__) if sys.platform == "linux" and torch._C.has_openmp else None
 # The symbols that a value tells, each with the way to read it.
 Binds: TypeAlias = Sequence[tuple[Any, Callable[[Any], Any]]]
 
@@ -138,10 +142,12 @@ class Region:
         args += [np.array(known[s], np.int64 if s.is_integer else np.float64) for s in self.scalars]
         if self.is_random:
             args.append(torch.randint(2**62, (), device="cpu").numpy())
+        call: Callable[..., Any] = self.executable
         if profiles.recordings:
-            results = profiles.record_call(kind, self.executable, args)
-        else:
-            results = self.executable(*args)
+            call = functools.partial(profiles.record_call, kind, self.executable)
+        if _TEAM and self.device == "cpu":
+            call = functools.partial(_TEAM.call, torch.get_num_threads(), call)
+        results = call(*args)
         for tensor, buffer in staged:
             tensor.detach().copy_(tensors.to_tensor(buffer, tensor.dtype, tensor.device))
         for (name, binds), item in zip(self.items, results[len(self.outputs) :], strict=True):

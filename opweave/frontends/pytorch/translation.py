@@ -19,6 +19,7 @@ from opweave.frontends.pytorch.partition import refusals
 from opweave.frontends.pytorch.quantizing import Quantizer
 from opweave.frontends.pytorch.reports import Fallback, UnsupportedError
 from opweave.frontends.pytorch.sizes import SYMBOLIC, Size, Sizes, bindings
+from opweave.frontends.pytorch.updates import in_order
 
 # What these say is in the node's example, or does not matter to its elements.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -85,13 +86,8 @@ class Translator:
 
     def run(self, nodes: Sequence[Node], results: Any) -> Any:
         """Traces `nodes`, and gives `results` with a value in place of each node."""
-        # A store comes straight after its value, which can then be computed in the buffer.
-        stores: dict[Node, list[Node]] = {}
-        for store in filter(is_store, nodes):
-            stores.setdefault(store.args[1], []).append(store)
-        for node in nodes:
-            for each in (node, *stores.get(node, ())):
-                self.value(each)
+        for node in in_order(nodes):
+            self.value(node)
         found = map_arg(results, self.value)
         if self._refused:
             raise RefusedError(self._refused)

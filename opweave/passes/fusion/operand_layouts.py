@@ -84,11 +84,11 @@ def _merged(op: Op, lead: int, follower: int, run: str) -> Value:
         if place < 2:
             order = [*map(parts[place].index, (*rest, *run))]
             x = (ops.permute if place == lead else laid_out)(operands[place], order)
-            operands[place] = ops.reshape(x, [*map(product.sizes.get, rest), product.size(run)])
+            operands[place] = ops.reshape(x, [*(product.sizes[c] for c in rest), product.size(run)])
         parts[place] = "".join(rest) + run[0]
     result = op.again(*operands, subscripts=f"{parts[0]},{parts[1]}->{parts[2]}")
     out = parts[2].replace(run[0], run)
-    return reordered(ops.reshape(result, [*map(product.sizes.get, out)]), out, product.out)
+    return reordered(ops.reshape(result, [product.sizes[c] for c in out]), out, product.out)
 
 
 def _following(op: Op, place: int, run: str) -> Value | None:

@@ -154,7 +154,7 @@ class _Arranger(OutsideKernels):
 def _arranged(x: Value, rules: Sequence[Callable[[Op], Value | None]]) -> Value:
     """`x` after every rule that applies, if it is a contraction or a view of one."""
     if view := producer(x, ops.permute, ops.reshape_op):
-        return view.again(_arranged(view.operands[0], rules))  # type: ignore[no-any-return]
+        return view.again(_arranged(view.operands[0], rules))
     if op := producer(x, ops.contract):
         for rule in rules:
             if (found := rule(op)) is not None:

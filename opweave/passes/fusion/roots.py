@@ -150,7 +150,7 @@ class Roots:
         if op.definition is ops.permute and demand.merged and op.operands[0].op:
             # Its producer can store it in this order for free, and spare the readers a division.
             return (
-                op.operands[0].op.definition not in VIEWS
+                op.operands[0].op.definition not in (*VIEWS, ops.barrier)
                 and op.operands[0].op.definition.effect == ""
             )
         if op.definition in VIEWS:

@@ -66,6 +66,16 @@ def merge_permutes(outer: Op) -> Value | None:
     return ops.permute(inner.operands[0], [inner.dims[i] for i in outer.dims]) if inner else None
 
 
+@folds.rule(ops.permute)
+def turn_routed_outer(op: Op) -> Value | None:
+    """The gradient of the experts is made in the order in which they are stored."""
+    outer = producer(op.operands[0], DEFINITIONS["routed_outer"])
+    if outer is None or tuple(op.dims) != (0, 2, 1):
+        return None
+    x, y, ids = outer.operands
+    return outer.again(y, x, ids)
+
+
 @folds.rule(ops.slice_op)
 def drop_whole_slice(op: Op) -> Value | None:
     (x,) = op.operands

@@ -54,7 +54,7 @@ def laid_out(x: Value, order: Sequence[int]) -> Value:
     if view and view.operands[0].shape == x.shape and set(view.steps) <= {1, -1}:
         box = (tuple(each[axis] for axis in order) for each in (view.starts, view.steps, x.shape))
         return ops.slice_op(laid_out(view.operands[0], order), *box)
-    return ops.barrier(ops.permute(x, order), [])  # type: ignore[no-any-return]
+    return ops.barrier(ops.permute(x, order), [])
 
 
 def _with_channels_last(op: Op, operands: Sequence[Value]) -> Value | None:

@@ -50,8 +50,8 @@ class _Analysis:
                 self.sources[op.result] = found
                 if op.definition not in VIEWS and self._is_no_larger(op.result):
                     self.prepared[op.result] = None
-            elif found := packing_for(op):
-                matrix, packing = found
+            elif packed := packing_for(op):
+                matrix, packing = packed
                 if self._is_no_larger(matrix) and not self.prepared.get(matrix):
                     self.prepared[matrix] = packing
 

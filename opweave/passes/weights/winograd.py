@@ -97,15 +97,15 @@ def _winograd(op: Op, function: Function) -> Value | None:
     if min(int(x.shape[3]), int(features)) < FEWEST_CHANNELS:
         return None
     channels = [c for c in right if c not in left[3:5]]  # In the order of memory.
-    order = [right.index(c) for c in (*left[3:5], *channels)]
+    taps_first = [right.index(c) for c in (*left[3:5], *channels)]
     if is_weight(weight, function):
         if isinstance(batch, int) and batch * tiles < FEWEST_TILES:
             return None
-        weight = ops.permute(weight, order)
+        weight = ops.permute(weight, taps_first)
     elif (batch if isinstance(batch, int) else 1) * tiles < FEWEST_TILES_IN_A_CALL:
         return None
-    elif order != sorted(order):
-        weight = laid_out(weight, order)
+    elif taps_first != sorted(taps_first):
+        weight = laid_out(weight, taps_first)
     letters = "zfc" if channels[0] == out[3] else "zcf"
     with graph.isolated(x.device):
         block = _convolution(x.type, weight.type, op.result.shape, letters)

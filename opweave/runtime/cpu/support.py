@@ -1,10 +1,13 @@
 """Loads the native code that all programs share, once for each process."""
 
 import ctypes
+import functools
 import os
 import threading
 from collections.abc import Callable
+from typing import Any
 
+from opweave.runtime.abi import POOL_WORDS
 from opweave.runtime.cpu.machine import Library
 from opweave.runtime.cpu.threads import start_workers
 
@@ -25,6 +28,12 @@ def load_support(image: Callable[[], bytes]) -> Library:
             _loaded.append(library)
             _restart()
         return _loaded[0]
+
+
+@functools.cache
+def pool_state() -> Any:
+    """The words of `abi.Pool`, once a program for the CPU has been loaded."""
+    return (ctypes.c_int64 * POOL_WORDS).from_address(_loaded[0].addresses["opweave_pool"])
 
 
 def _restart() -> None:

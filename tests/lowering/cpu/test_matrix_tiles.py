@@ -68,8 +68,8 @@ def test_numbers_that_cannot_be_split_keep_their_meaning(odd):
 
 
 def test_products_that_are_subnormal_are_kept():
-    a = np.full((40, 40), 2.0**-70, np.float32)
-    assert_array_equal(dsl.graph(lambda a: a @ a)(a), np.full((40, 40), 40 * 2.0**-140))
+    a = np.full((70, 70), 2.0**-70, np.float32)
+    assert_array_equal(dsl.graph(lambda a: a @ a)(a), np.full((70, 70), 70 * 2.0**-140))
 
 
 @pytest.mark.parametrize("dtypes", ["i1 i1", "u1 i1", "i1 u1", "u1 u1"])

@@ -1,28 +1,27 @@
 """Matrix products in which each row picks its own matrix, as in a mixture of experts.
 
-Rows are sorted by expert and multiplied a block at a time, so no matrix is copied and an expert
+Rows are sorted by expert and multiplied an expert at a time, so no matrix is copied and an expert
 that no row picks is never read. The product and its transpose are each other's derivatives, which
 keeps their loops off the tape.
 """
 
-from collections.abc import Callable
-
 from opweave import dims, dtypes
 from opweave.dialect.core import promotion
+from opweave.dialect.core.cloning import fresh_dim
 from opweave.dialect.core.definition import composite
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dialect.core.parameters import DimParameter
-from opweave.dialect.ops.control.flow import while_loop
+from opweave.dialect.ops.control.flow import repeat, while_loop
 from opweave.dialect.ops.indexing.gathers import gather, put
 from opweave.dialect.ops.indexing.sorting import sort_order
 from opweave.dialect.ops.linalg.contractions import contract, product_rule
-from opweave.dialect.ops.math.arithmetic import convert, minimum, widen
-from opweave.dialect.ops.math.logic import where
+from opweave.dialect.ops.math.arithmetic import convert, widen
 from opweave.dialect.ops.reduce.scans import cumsum
 from opweave.dialect.ops.shape import literals
+from opweave.dialect.ops.shape.checks import bind_dim
 from opweave.dialect.ops.shape.creation import full, zeros_like
 from opweave.dialect.ops.shape.literals import empty, iota
-from opweave.dialect.ops.shape.slicing import dynamic_slice, pad, update_slice, with_row
+from opweave.dialect.ops.shape.slicing import dynamic_slice, update_slice, with_row
 from opweave.dialect.ops.shape.views import flatten, reshape, unbatched
 from opweave.dims import Size
 from opweave.dtypes import FLOATS, DType
@@ -30,67 +29,59 @@ from opweave.errors import ShapeError
 
 __all__ = ["routed_matmul"]
 
-MOST_BLOCK_ROWS = 96  # An expert's last block is partly wasted, and every block reads its matrix.
-
 
 class _Routes:
     """The rows in the order of their experts."""
 
     def __init__(self, ids: Value, experts: Size) -> None:
-        (self.rows,), self.ids = ids.shape, ids
-        # A quarter over the even share, so that most experts take one block.
-        share = dims.ceil_divide(5 * self.rows, 4 * experts)
-        self.block = dims.minimum(dims.maximum(share, 1), MOST_BLOCK_ROWS)
-        self.order = sort_order(ids)
+        (self.rows,), self.ids, self.order = ids.shape, ids, sort_order(ids)
         none, ones = full([experts], 0, DType.int64), full(ids.shape, 1, DType.int64)
-        self.ends = cumsum(put(none, ones, [ids], accumulate=True))
+        self.counts = put(none, ones, [ids], accumulate=True)
 
-    def fold(self, step: Callable[..., Value], initial: Value) -> Value:
-        """Loops `step(value, expert, start, end, rows)` over blocks of the order.
-
-        The block's `rows` from position `end` on belong to other experts.
-        """
-        if self.rows == 0:
-            return initial
-        padded = pad(self.order, [0, self.block])
-
-        def body(start: Value, value: Value) -> list[Value]:
-            expert = self.ids[self.order[start]]
-            rows, end = dynamic_slice(padded, [start], [1], [self.block]), self.ends[expert]
-            after = minimum(start + literals.size(self.block), end)
-            return [after, step(value, expert, start, end, rows)]
-
-        total = literals.size(self.rows)
-        return while_loop([literals.size(0), initial], lambda start, _: start < total, body)[1]
+    def run(self, start: Value, count: Value) -> Value:
+        """So many rows of the order, from position `start`."""
+        bind_dim(count, length := fresh_dim("routed"))
+        return dynamic_slice(self.order, [start], [1], [length])
 
 
 @composite()
 def routed_product(x: Value, experts: Value, ids: Value) -> Value:
     """`x[i] @ experts[ids[i]]` for each row `i`, in the dtype of `x`. No id is negative."""
-    routes, columns = _Routes(ids, experts.shape[0]), experts.shape[2]
+    routes = _Routes(ids, count := experts.shape[0])
+    room = empty(x.tensor_type.with_shape([routes.rows, experts.shape[2]]))
+    if routes.rows == 0:
+        return room
+    are_few = isinstance(spare := count - routes.rows, int) and spare >= 0  # Then few share one.
 
-    def step(products: Value, expert: Value, start: Value, end: Value, rows: Value) -> Value:
-        matrix = convert(experts[expert], x.dtype)
-        block = contract(gather(x, rows, 0), matrix, "mk,kn->mn")
-        # The blocks that follow overwrite the rows past `end`.
-        return update_slice(products, block, [start, literals.size(0)], [1, 1])
+    def step(start: Value, products: Value) -> list[Value]:
+        expert = ids[routes.order[start]]
+        if are_few:
+            rows = dynamic_slice(routes.order, [start], [1], [1])
+        else:
+            rows = routes.run(start, routes.counts[expert])
+        block = contract(gather(x, rows, 0), convert(experts[expert], x.dtype), "mk,kn->mn")
+        stored = update_slice(products, block, [start, literals.size(0)], [1, 1])
+        return [start + literals.size(rows.shape[0]), stored]
 
-    room = empty(x.tensor_type.with_shape([routes.rows + routes.block, columns]))
-    places = put(zeros_like(ids), iota(ids.shape, 0), [routes.order])
-    return gather(routes.fold(step, room), places, 0)
+    total = literals.size(routes.rows)
+    products = while_loop([literals.size(0), room], lambda start, _: start < total, step)[1]
+    return gather(products, put(zeros_like(ids), iota(ids.shape, 0), [routes.order]), 0)
 
 
 @composite()
 def routed_outer(x: Value, y: Value, ids: Value, count: DimParameter) -> Value:
     """For each of `count` experts, the sum of `outer(x[i], y[i])` over the rows that pick it."""
     routes = _Routes(ids, count)
+    starts = cumsum(routes.counts, exclusive=True)
 
-    def step(sums: Value, expert: Value, start: Value, end: Value, rows: Value) -> Value:
-        own = iota([routes.block, 1], 0) < end - start
-        left, right = (where(own, gather(side, rows, 0), 0) for side in (x, y))
-        return with_row(sums, expert, sums[expert] + contract(left, right, "mk,mn->kn"))
+    def step(expert: Value, sums: Value) -> list[Value]:
+        rows = routes.run(starts[expert], routes.counts[expert])
+        product = contract(gather(x, rows, 0), gather(y, rows, 0), "mk,mn->kn")
+        return [with_row(sums, expert, product)]
 
-    return routes.fold(step, full([count, x.shape[1], y.shape[1]], 0, x.dtype))
+    return repeat(count, [empty(x.tensor_type.with_shape([count, x.shape[1], y.shape[1]]))], step)[
+        0
+    ]
 
 
 routed_product.jvp(product_rule)

@@ -92,7 +92,8 @@ def _embedding_bag(
 def _embedding_bag_backward(
     call: Call, g: Value, index: Value, offsets: Value, *rest: Any
 ) -> Value:
-    _, _, winners, _, by_frequency, mode, _, per_sample_weights, padding_idx = (*rest, -1)[:9]
+    _, _, winners, _, by_frequency, mode, _, per_sample_weights = rest[:8]
+    padding_idx = rest[8] if rest[8:] else -1
     if by_frequency:
         raise UnsupportedError("it has no lowering for scale_grad_by_freq")
     bags, g = _Bags(index, offsets, g.shape[0], padding_idx), widened(g)

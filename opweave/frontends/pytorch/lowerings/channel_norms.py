@@ -36,7 +36,7 @@ def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
 
 
 def _normalized(x: Value, mean: Value, scale: Value, weight: Any, bias: Any) -> Value:
-    y = (x - mean) * (scale * _per_channel(x, weight, 1))
+    y: Value = (x - mean) * (scale * _per_channel(x, weight, 1))
     return y if bias is None else y + _per_channel(x, bias)
 
 
@@ -122,8 +122,11 @@ class _Groups:
 def _group_norm(call: Call, x: Value, weight: Any, bias: Any, *rest: Any) -> list[Value]:
     (*_, count, eps), x = rest, call.computed(x)
     groups = _Groups(x, count)
-    parts = map(groups.of, _moments(x, groups.spatial)) if groups.spatial else (groups.of(x), 0)
-    mean, variance = _pooled(*parts, axes=[2])
+    if groups.spatial:
+        means, variances = map(groups.of, _moments(x, groups.spatial))
+        mean, variance = _pooled(means, variances, [2])
+    else:
+        mean, variance = _pooled(groups.of(x), 0, [2])
     scale = ops.rsqrt(variance + call.factor(eps))
     return [_normalized(x, groups.spread(mean), groups.spread(scale), weight, bias), mean, scale]
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch._inductor import inductor_prims
+
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, Call, aten, lowers, prims
 from opweave.frontends.pytorch.lowerings.scalars import fitting, is_one
@@ -231,6 +233,12 @@ def _hardtanh(call: Call, x: Value, min_val: Any = -1, max_val: Any = 1) -> Valu
 @lowers(aten.threshold)
 def _threshold(call: Call, x: Value, threshold: Any, value: Any) -> Value:
     return ops.where(widened(x) <= call.factor(threshold), call.stored(value), x)
+
+
+@lowers(inductor_prims.fma)  # Dynamo writes an optimiser's updates with it, for any backend.
+def _fma(call: Call, *operands: Any) -> Value:
+    a, b, c = (call.computed(x) for x in operands)
+    return aligned(a, call.shape) * aligned(b, call.shape) + aligned(c, call.shape)
 
 
 @lowers(aten.addcmul)

@@ -4,9 +4,8 @@ A task is a panel of columns times a block of rows. It goes through the summed l
 that keep the panel in cache, and runs the epilogue on each register tile as it is finished.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from opweave import dims
 from opweave.dialect.core import scalar
@@ -16,7 +15,7 @@ from opweave.kernel.stages import extent_of
 from opweave.kernel.steps import Step, is_long
 from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.cpu.codegen.code import LINE
-from opweave.lowering.cpu.codegen.frame import Frame, sum_type
+from opweave.lowering.cpu.codegen.frame import Frame, Ranges, sum_type
 from opweave.lowering.cpu.codegen.narrow_products import NarrowSides
 from opweave.lowering.cpu.codegen.prefetching import FROM_CACHE, FROM_MEMORY
 from opweave.lowering.cpu.codegen.register_tile import multiply, tallest_tile
@@ -110,27 +109,44 @@ class _Contraction:
         vectors = self.product.vectors.args[0] if self.terms > 1 else self.product.vectors
         return replace(self.product, vectors=self.blocks.packed(self.tile, vectors, ranges))
 
-    def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Any:
-        """Fetches the next block of a packed weight, evenly over the steps that this one takes."""
-        frame, code, tile = self.frame, self.code, self.tile
-        if not (self.packed and self.row and self.tiles_share):
+    def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Callable[[], None]:
+        """Fetches what the next block will read, evenly over the steps that this one takes."""
+        found = self.tiles_share and (self._next_block if self.packed else self._next_rows)(ranges)
+        if not (found and self.row):
             return lambda: None
-        node, own = within_tile(self.product.vectors, tile.lane, tile.block)
-        (load,) = (x for x in scalar.walk([node]) if x.op == "load")
-        place, row_bytes = (
-            frame.places[load.detail],
-            int(stride(load.indices[0], self.summed[-1]) or 0) * load.dtype.size_in_bytes,
-        )
-        frame.values |= {loop: frame.range_of(loop, ranges)[0] for loop in self.summed} | {own: 0}
-        start = frame.at().pointer(place, load.indices[0])
-        length = self.blocks.terms_in(ranges) * row_bytes
-        top, bottom = ranges[self.row]
+        code, (start, step_bytes), (top, bottom) = self.code, found, ranges[self.row]
         tiles = code.maximum((bottom - top + self.tallest - 1) // self.tallest, 1)
-        pace = code.minimum((row_bytes * self.terms + tiles - 1) // tiles, LINE)
-        cursor = code.variable(code.offset(start, length, "i8"))
+        pace = code.minimum((step_bytes * self.terms + tiles - 1) // tiles, LINE)
+        cursor = code.variable(start)
 
         def fetch() -> None:
             code.prefetch(cursor.get(), LINE, level=2)
             cursor.set(code.offset(cursor.get(), pace, "i8"))
 
         return fetch
+
+    def _next_block(self, ranges: Ranges) -> tuple[Reg, int] | None:
+        """Where a packed weight goes on, and its bytes for each term."""
+        frame, tile = self.frame, self.tile
+        node, own = within_tile(self.product.vectors, tile.lane, tile.block)
+        (load,) = (x for x in scalar.walk([node]) if x.op == "load")
+        row_bytes = int(stride(load.indices[0], self.summed[-1]) or 0) * load.dtype.size_in_bytes
+        frame.values |= {loop: frame.range_of(loop, ranges)[0] for loop in self.summed} | {own: 0}
+        start = frame.at().pointer(frame.places[load.detail], load.indices[0])
+        return self.code.offset(start, self.blocks.terms_in(ranges) * row_bytes, "i8"), row_bytes
+
+    def _next_rows(self, ranges: Ranges) -> tuple[Reg, int] | None:
+        """The same for a matrix that is stored as `[out, in]`, whose next panel is one run."""
+        frame, tile, (summed, *others) = self.frame, self.tile, self.summed
+        if self.direct or others or len(self.product.loads) != 1:
+            return None
+        (load,), place = self.product.loads, frame.places[self.product.loads[0].detail]
+        steps = [stride(load.indices[0], loop) for loop in (tile.lane, summed)]
+        if steps != [summed.extent, 1] or not place.is_large or load.args:
+            return None
+        frame.values |= {tile.lane: frame.size(tile.first) + tile.block, summed: 0}
+        start, row_bytes = (
+            frame.at().pointer(place, load.indices[0]),
+            tile.block * load.dtype.size_in_bytes,
+        )
+        return self.code.offset(start, ranges[summed][0] * row_bytes, "i8"), row_bytes

@@ -122,7 +122,7 @@ class MatrixTiles(CpuSchedule):
                 _even(_panels(product), 1, panels),
                 operands.terms * (8 if operands.are_split and panels > 4 else 16),
             )
-            for rows in (1024, 512, 128)
+            for rows in (1024, 512, 256, 128)
             for panels in (8, 4, 2)
         )
 

@@ -100,6 +100,14 @@ def _emit_worker(module: Any, machine: Machine) -> None:
     code.finish()
 
 
+def _emit_member(module: Any) -> None:
+    """What each thread of an OpenMP team runs."""
+    code = Code(module, "opweave_member", [POINTER])
+    me = code.call(code.field(_state(code), Pool.TEAM_MEMBER, POINTER), returns="i32")
+    code.call("opweave_drain", me.to("i64", "arith.extsi"))
+    code.finish()
+
+
 def _emit_run(module: Any, machine: Machine) -> None:
     """`i64 run(kernel, args, tasks, work, void **scratch, scratch_bytes)`."""
     code = Code(module, RUN, [POINTER, POINTER, "i64", "i64", POINTER, "i64"], "i64")
@@ -120,14 +128,28 @@ def _emit_run(module: Any, machine: Machine) -> None:
             for field, value in enumerate(job, Pool.KERNEL):
                 code.set_field(pool, field, value)
             code.set_field(pool, Pool.FINISHED, 0)
-            _publish_and_join(code, machine, share, threads)
+            team = code.field(pool, Pool.TEAM_SIZE)
+            with code.when(team > 0) as alone:
+                _run_on_team(code, share, threads, team)
+            with alone():
+                _run_on_workers(code, share, threads)
+            _join(code, machine, share * threads)
             code.atomic("swap", busy, 0)
         with otherwise():
             code.call(kernel, args, 0, tasks, scratch)
     code.finish(status.get())
 
 
-def _publish_and_join(code: Code, machine: Machine, share: Reg, threads: Reg) -> None:
+def _run_on_team(code: Code, share: Reg, threads: Reg, team: Reg) -> None:
+    """Our own workers are not woken. The members take all the chunks, however few they are."""
+    with code.loop(0, threads) as thread:
+        code.atomic("swap", _of_worker(code, thread, Worker.UNCLAIMED), share)
+    member, null = code.function_address("opweave_member", [POINTER]), code.word(0, POINTER)
+    start = code.field(_state(code), Pool.START_TEAM, POINTER)
+    code.call(start, member, null, team.to("i32", "arith.trunci"), code.word(0, "i32"))
+
+
+def _run_on_workers(code: Code, share: Reg, threads: Reg) -> None:
     pool = _state(code)
     with code.loop(0, threads) as turn:
         thread = threads - 1 - turn
@@ -142,10 +164,12 @@ def _publish_and_join(code: Code, machine: Machine, share: Reg, threads: Reg) ->
                 code.load(_of_worker(code, thread, Worker.LOCK), POINTER),
             )
     code.call("opweave_drain", 0)
+
+
+def _join(code: Code, machine: Machine, chunks: Reg) -> None:
+    pool = _state(code)
     budget = code.variable(code.field(pool, Pool.SPINS))
-    with code.repeat_while(
-        lambda: code.atomic_load(code.offset(pool, Pool.FINISHED)) < share * threads
-    ):
+    with code.repeat_while(lambda: code.atomic_load(code.offset(pool, Pool.FINISHED)) < chunks):
         _pause(code, machine)
         budget.set(budget.get() - 1)
         with code.when(budget.get() < 0):  # The thread that we wait for may need this core.
@@ -181,4 +205,5 @@ def emit_start(module: Any, name: str) -> None:
 def emit_pool(module: Any, machine: Machine) -> None:
     _emit_drain(module)
     _emit_worker(module, machine)
+    _emit_member(module)
     _emit_run(module, machine)
