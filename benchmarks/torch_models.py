@@ -1,8 +1,9 @@
-"""Four real models under torch.compile: opweave, live and frozen, beside eager mode and Inductor.
+"""Real models under torch.compile: opweave, live and frozen, beside eager mode and Inductor.
 
-Each model and backend gets a process of its own, with empty caches. opweave runs with fallback
-off, and its outputs must be within TOLERANCE of eager PyTorch's. Gradients are small, so their
-error is taken relative to the largest of each tensor. See docs/pytorch.md.
+Each model and backend gets a process of its own, with empty caches, and then a second one that
+finds them full. opweave runs with fallback off, and its outputs must be within TOLERANCE of eager
+PyTorch's. Gradients are small, so their error is taken relative to the largest of each tensor.
+See docs/pytorch.md.
 """
 
 import argparse
@@ -41,6 +42,7 @@ PEERS = {
     "inductor-frozen": {"backend": "inductor", "options": {"freezing": True}},
 }
 BACKENDS = OURS | PEERS | {"eager": {"disable": True}}
+STARTS = ("cold start", "warm start")
 MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10  # In the unit of `ru_maxrss`.
 
 
@@ -204,18 +206,21 @@ def measure(workload, backends, config):
         finally:
             for worker in workers.values():
                 worker.close()
+        for backend in backends:
+            worker = Worker(workload, backend, config, Path(scratch, backend))
+            results[backend]["warm first"] = worker.answer()["first"]
+            worker.close()
     for result, times in zip(results.values(), zip(*rounds, strict=True), strict=True):
         result["time"] = statistics.median(times)
-        result["compile"] = result["first"] - result["time"]
+        result["cold start"] = result["first"] - result["time"]
+        result["warm start"] = result["warm first"] - result["time"]
     return results
 
 
 def compare(found, ours, peer):
     ratios = {"speed": {name: r[peer]["time"] / r[ours]["time"] for name, r in found.items()}}
-    if peer in PEERS:
-        ratios["compile time"] = {
-            n: r[ours]["compile"] / r[peer]["compile"] for n, r in found.items()
-        }
+    for start in STARTS if peer in PEERS else ():
+        ratios[start] = {name: r[ours][start] / r[peer][start] for name, r in found.items()}
     for label, each in ratios.items() if found else ():
         listed = ", ".join(f"{name} {ratio:.2f}" for name, ratio in each.items())
         mean = statistics.geometric_mean(each.values())
@@ -232,16 +237,17 @@ def main():
     config = parser.parse_args()
     if config.serve:
         return serve(*config.serve)
-    print("| Model | Backend | Largest error | Call (ms) | Peak memory (MB) | Cold compile (s) |")
-    print("|---|---|---|---|---|---|")
+    print("| Model | Backend | Largest error | Call (ms) | Peak (MB) | Cold (s) | Warm (s) |")
+    print("|---|---|---|---|---|---|---|")
     found = {}
     for workload in config.models:
-        backends = [*OURS, *config.peers] if workload in INFERENCE else ["opweave"]
+        backends = [*OURS, *config.peers]
+        backends = [x for x in backends if workload in INFERENCE or "frozen" not in x]
         found[workload] = measure(workload, [*backends, "eager"], config)
         for backend, result in found[workload].items():
             figures = f"{result['error']:.1e} | {result['time'] * 1e3:.1f} | {result['peak']:.0f}"
-            compiling = "" if backend == "eager" else f"{result['compile']:.1f}"
-            print(f"| {workload} | {backend} | {figures} | {compiling} |", flush=True)
+            starts = " | ".join("" if backend == "eager" else f"{result[x]:.1f}" for x in STARTS)
+            print(f"| {workload} | {backend} | {figures} | {starts} |", flush=True)
     for ours, peer in itertools.product(OURS, [*config.peers, "eager"]):
         compare({name: r for name, r in found.items() if name in INFERENCE}, ours, peer)
     if wrong := [

@@ -1,4 +1,4 @@
-"""Greedy text from a saved GPT-2. It needs neither MLIR nor the model's source.
+"""Greedy text from a saved model. It needs neither MLIR, PyTorch nor the model's source.
 
 python examples/gpt2.py --save gpt2.opweave
 python examples/gpt2_saved.py gpt2.opweave --prompt "The meaning of life is" --tokens 50
@@ -39,8 +39,8 @@ def generate(step: runtime.Executable, prompt: Sequence[int], count: int) -> Ite
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Greedy text from a saved GPT-2.")
-    parser.add_argument("file", type=Path, help="what gpt2.py --save wrote")
+    parser = argparse.ArgumentParser(description="Greedy text from a saved model.")
+    parser.add_argument("file", type=Path, help="from gpt2.py --save or ship_generator.py")
     parser.add_argument("--prompt", required=True, help="the text to continue")
     parser.add_argument("--tokens", type=int, default=50, help="how many tokens to add, at most")
     parser.add_argument(
@@ -55,10 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         step = runtime.load(args.file, mmap=args.mmap)
         loading = time.perf_counter() - before
         tokenizer = Tokenizer.from_buffer(Path(f"{args.file}.tokenizer.json").read_bytes())
+        special = {at for at, x in tokenizer.get_added_tokens_decoder().items() if x.special}
         characters = decoders.DecodeStream()
         for token in generate(step, tokenizer.encode(args.prompt).ids, args.tokens):
             times.append(time.perf_counter())
-            if token == tokenizer.token_to_id("<|endoftext|>"):
+            if token in special:
                 break
             print(pending + (characters.step(tokenizer, token) or ""), end="", flush=True)
             pending = ""

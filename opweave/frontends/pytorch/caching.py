@@ -10,10 +10,12 @@ import operator
 import pickle
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import xxhash
 from torch._functorch import config
+from torch._inductor import codecache
 from torch.fx import GraphModule
 
 from opweave.compiler.executables import Packed
@@ -54,6 +56,8 @@ def under_tag(tag: str) -> Iterator[None]:
     with (
         config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
         torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + tag),
+        # For the key, PyTorch would import all of Inductor's code generators, which takes a second.
+        mock.patch.object(codecache, "init_backend_registration", lambda: None),
     ):
         yield
 

@@ -18,12 +18,12 @@ from opweave.frontends.pytorch.memory import storages
 
 _lock = threading.RLock()
 _snapshots = WeakIdKeyDictionary()  # By the call of `torch.compile` that asked for each.
-_copies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_copies: set[int] = set()  # Their identities, while they live.
 
 
 def frozen_positions(args: Sequence[Any]) -> list[int]:
     """Where `args` has tensors of a snapshot, which never change."""
-    return [at for at, x in enumerate(args) if id(x) in _copies] if _copies else []
+    return [at for at, x in enumerate(args) if id(x) in _copies]
 
 
 def _copied(tensors: Sequence[Any]) -> list[Any]:
@@ -32,7 +32,9 @@ def _copied(tensors: Sequence[Any]) -> list[Any]:
         made = copy.deepcopy([tensor.detach() for tensor in tensors])
         pairs = zip(tensors, made, strict=True)
         made = [torch.nn.Parameter(y, False) if _is_parameter(x) else y for x, y in pairs]
-    _copies.update((id(tensor), tensor) for tensor in made)
+    for tensor in made:
+        _copies.add(id(tensor))
+        weakref.finalize(tensor, _copies.discard, id(tensor))
     return made
 
 
@@ -153,7 +155,7 @@ class Frozen:
     def _copies(self, args: Sequence[Any]) -> dict[int, Any]:
         snapshot = _running_snapshot()
         written = set[int]().union(*(storages(args[at]) for at in self._footprint.written))
-        key = self, *(id(args[at]) for at in self._positions)
+        key = self, *[id(args[at]) for at in self._positions]
         if (found := snapshot.found.get(key)) is None or written & snapshot.storages:
             snapshot.take([*(args[at] for at in self._positions), *_running_state()])
             snapshot.thaw(written)

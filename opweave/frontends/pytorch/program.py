@@ -92,7 +92,7 @@ class Program(OutputCode):  # type: ignore[misc]
 
     def _instance(self, args: Sequence[Any]) -> _Instance:
         positions = frozen_positions(args) if self._trace.options.freeze else []
-        key = tuple(id(args[at]) for at in positions)
+        key = tuple([id(args[at]) for at in positions])
         if key not in self._instances and self._short_lived > MOST_SHORT_LIVED:
             positions, key = [], ()  # A snapshot can be passed like any other arguments.
         if key not in self._instances:

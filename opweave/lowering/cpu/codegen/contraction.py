@@ -9,12 +9,14 @@ from dataclasses import replace
 
 from opweave import dims
 from opweave.dialect.core import scalar
-from opweave.dialect.core.scalar import Loop
+from opweave.dialect.core.scalar import Loop, Memory
 from opweave.kernel.loops import stride
 from opweave.kernel.stages import extent_of
-from opweave.kernel.steps import Step, is_long
+from opweave.kernel.steps import Step, is_long, is_multiple
+from opweave.lowering.codegen.arithmetic import memory_type
 from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.cpu.codegen.code import LINE
+from opweave.lowering.cpu.codegen.evaluator import Place
 from opweave.lowering.cpu.codegen.frame import Frame, Ranges, sum_type
 from opweave.lowering.cpu.codegen.narrow_products import NarrowSides
 from opweave.lowering.cpu.codegen.prefetching import FROM_CACHE, FROM_MEMORY
@@ -106,33 +108,46 @@ class _Contraction:
             multiply(self.tile, product, ranges, accumulate, ahead, after_tile=finish)
 
     def _pack(self, ranges: dict[Loop, tuple[Word, Word]]) -> Product:
-        vectors = self.product.vectors.args[0] if self.terms > 1 else self.product.vectors
-        return replace(self.product, vectors=self.blocks.packed(self.tile, vectors, ranges))
+        tile, vectors = self.tile, self.product.vectors
+        vectors = vectors.args[0] if self.terms > 1 else vectors
+        is_plain = self.packed and vectors.op == "load" and not vectors.args
+        if self.terms > 1 and is_plain and is_multiple(tile.lane.extent, tile.block):
+            start, row_bytes = self._this_block(ranges)
+            if row_bytes == tile.block * vectors.dtype.size_in_bytes:  # It is as a copy would be.
+                panel = Memory(vectors.dtype, (1,))
+                self.frame.places[panel] = Place(start, memory_type(vectors.dtype))
+                return replace(self.product, vectors=scalar.load(panel, [0]))
+        return replace(self.product, vectors=self.blocks.packed(tile, vectors, ranges))
 
     def _prefetcher(self, ranges: dict[Loop, tuple[Word, Word]]) -> Callable[[], None]:
         """Fetches what the next block will read, evenly over the steps that this one takes."""
-        found = self.tiles_share and (self._next_block if self.packed else self._next_rows)(ranges)
+        is_wanted = self.tiles_share or self.terms > 1
+        found = is_wanted and (self._next_block if self.packed else self._next_rows)(ranges)
         if not (found and self.row):
             return lambda: None
         code, (start, step_bytes), (top, bottom) = self.code, found, ranges[self.row]
         tiles = code.maximum((bottom - top + self.tallest - 1) // self.tallest, 1)
-        pace = code.minimum((step_bytes * self.terms + tiles - 1) // tiles, LINE)
+        most = LINE * self.terms
+        pace = code.minimum((step_bytes * self.terms + tiles - 1) // tiles, most)
         cursor = code.variable(start)
 
         def fetch() -> None:
-            code.prefetch(cursor.get(), LINE, level=2)
+            code.prefetch(cursor.get(), most, level=2)
             cursor.set(code.offset(cursor.get(), pace, "i8"))
 
         return fetch
 
-    def _next_block(self, ranges: Ranges) -> tuple[Reg, int] | None:
-        """Where a packed weight goes on, and its bytes for each term."""
+    def _this_block(self, ranges: Ranges) -> tuple[Reg, int]:
+        """Where it is in a packed weight, and its bytes for each term."""
         frame, tile = self.frame, self.tile
         node, own = within_tile(self.product.vectors, tile.lane, tile.block)
         (load,) = (x for x in scalar.walk([node]) if x.op == "load")
         row_bytes = int(stride(load.indices[0], self.summed[-1]) or 0) * load.dtype.size_in_bytes
         frame.values |= {loop: frame.range_of(loop, ranges)[0] for loop in self.summed} | {own: 0}
-        start = frame.at().pointer(frame.places[load.detail], load.indices[0])
+        return frame.at().pointer(frame.places[load.detail], load.indices[0]), row_bytes
+
+    def _next_block(self, ranges: Ranges) -> tuple[Reg, int] | None:
+        start, row_bytes = self._this_block(ranges)
         return self.code.offset(start, self.blocks.terms_in(ranges) * row_bytes, "i8"), row_bytes
 
     def _next_rows(self, ranges: Ranges) -> tuple[Reg, int] | None:

@@ -74,14 +74,20 @@ class NarrowSides:
         totals = [code.variable(0, "i32", lanes) for _ in range(0, tile.block, lanes)]
         first, last = tile.span()
         with code.loop(0, count) as word:
+            # What was not packed, past the last term or the last column, counts as 0.
+            rows = [code.word(word * terms + term) for term in range(terms)]
+            starts = [code.offset(panel.pointer, row * tile.block, panel.element) for row in rows]
+            starts[1:] = [
+                code.select(row < self.stop - self.start, start, code.zeros)
+                for row, start in zip(rows[1:], starts[1:], strict=True)
+            ]
             for column, total in zip(range(0, tile.block, lanes), totals, strict=True):
                 parts = []
-                for term in range(terms):
-                    row = code.word(word * terms + term)
-                    # What was not packed, past the last term or the last column, counts as 0.
-                    is_real = (row < self.stop - self.start) & (code.word(first + column) < last)
-                    place = code.offset(panel.pointer, row * tile.block + column, panel.element)
-                    part = code.load(code.select(is_real, place, code.zeros), panel.element, lanes)
+                for term, start in enumerate(starts):
+                    place = code.offset(start, column, panel.element)
+                    if not is_multiple(tile.lane.extent, tile.block):
+                        place = code.select(code.word(first + column) < last, place, code.zeros)
+                    part = code.load(place, panel.element, lanes)
                     parts.append(part.to("i32", "arith.extui") << term * 32 // terms)
                 value = functools.reduce(operator.or_, parts)
                 code.store(

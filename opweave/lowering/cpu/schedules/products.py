@@ -261,6 +261,8 @@ class RegisterTiles(CpuSchedule):
             work["access"] += reads * self.vectors * (2 + (self.terms > 1))
             work["row"] += reads
         if is_panel(product, lanes_of(machine, stage)):
+            if self.terms == 4:  # A row of a panel of bytes is one line, however little is used.
+                work["access"] += reads * max(PANEL_COLUMNS - width, 0) / 2
             return
         is_cut = counter.calls.trips(lane) % width != 0
         for access in (Access(x, x.detail, x.indices[0]) for x in product.loads):
@@ -317,7 +319,10 @@ def _block_rows(product: Product, machine: Machine, vectors: int, packs: bool) -
     panels, _ = tiles_of(product.stage.outer[-1], vectors * lanes_of(machine, product.stage))
     others, by_rows = extent_of([*product.others, panels]), _shares_out_rows(product)
     if not isinstance(rows, int):
-        return tallest * (48 if is_long(others, FEWEST_TASKS - 1) else 16 if packs else 8)
+        if is_long(others, FEWEST_TASKS - 1):
+            return tallest * 48
+        # The quicker the products are, the more rows it takes to pay for the packing.
+        return tallest * (8 if not packs else 32 if terms_at_once(product, machine) > 2 else 16)
     tiles, tasks = -(-rows // tallest) or 1, others if isinstance(others, int) else FEWEST_TASKS
     blocks = max(-(-rows // MOST_BLOCK_ROWS), 1)
     wanted, fewest_tiles = (FEWEST_TASKS, 10) if packs else (2 * FEWEST_TASKS, 2)
