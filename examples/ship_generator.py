@@ -1,7 +1,7 @@
 """Saves a Hugging Face text generator, with its KV cache, as a file that runs without PyTorch.
 
-python examples/ship_generator.py HuggingFaceTB/SmolLM2-135M-Instruct smol.opweave
-python examples/gpt2_saved.py smol.opweave --prompt "The meaning of life is"
+python examples/ship_generator.py distilbert/distilgpt2 model.opweave
+python examples/gpt2_saved.py model.opweave --prompt "The meaning of life is"
 
 The model is any decoder whose layers all attend to the whole context.
 """
@@ -28,7 +28,9 @@ class CacheInArguments(transformers.Cache):
         super().__init__(layers=[])
         self.tensors, self.positions, self.end = tensors, positions, end
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> Any:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any
+    ) -> Any:
         pairs = zip(self.tensors[layer], (keys, values), strict=True)
         return [
             kept.index_copy_(1, self.positions, new[0]).narrow(1, 0, self.end)[None]

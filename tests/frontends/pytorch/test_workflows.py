@@ -2,7 +2,9 @@
 
 import copy
 
+import gpt2_saved
 import pytest
+import ship_generator
 import torch
 import transformers
 from effort import long
@@ -10,6 +12,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
+from opweave import runtime
 from opweave.frontends.pytorch import profiling, reporting
 
 
@@ -100,3 +103,12 @@ def test_trainer_trains_a_model_that_is_compiled_in_place(tmp_path):
     assert_close(
         type(model).from_pretrained(tmp_path / "checkpoint-6").state_dict(), twin.state_dict()
     )
+
+
+@long
+def test_a_shipped_generator_gives_the_tokens_of_its_model(tmp_path):
+    model, prompt = tiny_llama(), [5, 9, 3, 7]
+    options = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False, "eos_token_id": None}
+    expected = model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+    ship_generator.as_graph(model, context=16).compile().save(tmp_path / "model.opweave")
+    assert [*gpt2_saved.generate(runtime.load(tmp_path / "model.opweave"), prompt, 8)] == expected

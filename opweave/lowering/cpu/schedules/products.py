@@ -263,6 +263,10 @@ class RegisterTiles(CpuSchedule):
         if is_panel(product, lanes_of(machine, stage)):
             if self.terms == 4:  # A row of a panel of bytes is one line, however little is used.
                 work["access"] += reads * max(PANEL_COLUMNS - width, 0) / 2
+            # Memory gives parts of a panel's rows at half the speed, which only more tiles hide.
+            size = steps * width * product.loads[0].dtype.size_in_bytes
+            is_part = np.minimum(counter.calls.trips(lane), PANEL_COLUMNS) > width
+            work["byte"] += is_part * (size > CACHED_BYTES) * size / tiles
             return
         is_cut = counter.calls.trips(lane) % width != 0
         for access in (Access(x, x.detail, x.indices[0]) for x in product.loads):
