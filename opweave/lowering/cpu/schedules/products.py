@@ -231,7 +231,7 @@ class RegisterTiles(CpuSchedule):
             times, each = panels / calls.points(product.others), machine.lanes * self.terms
             counter.sweep([copy], nest, stage.inner[0], each, share=times)
         else:
-            work["stride"] += _is_strided(product, calls) * steps * tiles
+            work["jump"] += _is_strided(product, calls) * steps * tiles
         if self.rows > MOST_STREAMS:
             work["leap"] += leaps(kernel, product, calls, width) * np.maximum(1 - depth / 128, 0)
         best = _block_rows(product, machine, vectors, self.packs)
