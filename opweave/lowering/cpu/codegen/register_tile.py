@@ -16,7 +16,12 @@ from opweave.lowering.cpu.codegen.code import LINE
 from opweave.lowering.cpu.codegen.evaluator import Lanes
 from opweave.lowering.cpu.codegen.frame import Ranges
 from opweave.lowering.cpu.codegen.narrow_products import multiply_add
-from opweave.lowering.cpu.codegen.prefetching import FROM_MEMORY, prefetch_ahead, prefetch_pages
+from opweave.lowering.cpu.codegen.prefetching import (
+    FROM_MEMORY,
+    PAGE,
+    prefetch_ahead,
+    prefetch_pages,
+)
 from opweave.lowering.cpu.codegen.tile import Tile
 from opweave.lowering.cpu.schedules.products import (
     Product,
@@ -179,7 +184,9 @@ def _prefetch_rows(tile: Tile, product: Product, first: Word) -> None:
         return
     place, each = frame.places[load.detail], LINE // load.dtype.size_in_bytes
     steps = stride(load.indices[0], product.row), stride(load.indices[0], summed)
-    if steps[0] is not None and steps[1] == 1:
+    # Rows that are whole pages apart share one set of the cache, and would evict the tile's own.
+    collide = isinstance(steps[0], int) and steps[0] * load.dtype.size_in_bytes % PAGE == 0
+    if steps[0] is not None and steps[1] == 1 and not collide:
         term = frame.values[summed]
         frame.values |= {product.row: first + term % each, summed: term - term % each}
         tile.code.prefetch(frame.at().pointer(place, load.indices[0]), 1, level=1)
