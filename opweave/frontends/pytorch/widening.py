@@ -61,6 +61,8 @@ def _free_more_sizes(module: GraphModule, inputs: Sequence[Any]) -> bool:
     is_automatic = config.automatic_dynamic_shapes and config.assume_static_by_default
     if is_marked or not (is_automatic and any(pgo.auto_dynamic in seen[x].size for x in tensors)):
         return False
+    if _is_one_fixed_step(inputs):
+        return False
     for (name, x), free in zip(tensors.items(), _free_axes([*tensors.values()]), strict=True):
         # Any other size of 1 is likely to be broadcast, or to be the one token of a decoding step.
         # But a cache of keys is 1 long only on its way to being longer.
@@ -70,6 +72,12 @@ def _free_more_sizes(module: GraphModule, inputs: Sequence[Any]) -> bool:
         ]
         seen[name] = replace(seen[name], size=tuple(sizes), excluded_sizes=None)
     return True
+
+
+def _is_one_fixed_step(inputs: Sequence[Any]) -> bool:
+    """As in decoding with a static cache. Tracing it with free sizes takes three times as long."""
+    lengths = {x.shape[1] for x in inputs if isinstance(x, torch.Tensor) and _is_tokens(x)}
+    return lengths == {1} and not any(isinstance(x, torch.SymInt) for x in inputs)
 
 
 def _is_tokens(x: Any) -> bool:

@@ -61,3 +61,7 @@ def test_a_batch_of_one_is_still_broadcast(function):
 
 def test_an_empty_batch_gets_its_own_graph():
     assert compiles(lambda x: x.sum(0) * 2, tokens((2, 5), (3, 7), (0, 4))) == 3
+
+
+def test_a_decoding_step_of_fixed_sizes_stays_static():
+    assert compiles(lambda x: x * 2, tokens((1, 5), (1, 1), (1, 1), (2, 1), (3, 1))) == 3

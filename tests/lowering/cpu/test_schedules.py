@@ -189,3 +189,19 @@ def test_a_value_that_must_be_kept_is_copied():
         return before
 
     assert copies(dsl.graph(f).compile(dsl.Buffer(X), X[0])._plan.steps) == [X.shape]
+
+
+@pytest.mark.parametrize("dtypes", ["i1 i1", "u1 i1", "i1 u1"])
+def test_a_product_of_bytes_is_exact_at_their_limits(machine, dtypes):
+    rng = np.random.default_rng(0)
+    x, w = (
+        rng.choice(np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 3], dtype), shape)
+        for dtype, shape in zip(dtypes.split(), [(29, 1101), (1101, 75)], strict=True)
+    )
+
+    def products(x, y):
+        left = ops.cast(x, DType.int32)
+        return [left @ ops.cast(right, DType.int32) for right in (y, w)]
+
+    for found in dsl.graph(products)(x, w):
+        assert_array_equal(found, x.astype("i4") @ w.astype("i4"))

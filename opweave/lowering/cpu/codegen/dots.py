@@ -1,10 +1,13 @@
-"""The instructions that add several products to each lane: four of bytes, or two of bf16s."""
+"""The instructions that add several products to each lane: four of bytes, or two of 16 bits."""
 
 from opweave.lowering.codegen.builder import Reg
 from opweave.lowering.cpu.codegen.code import Code
 from opweave.lowering.cpu.codegen.shuffles import joined
 from opweave.passes.weights.panels import EACH_BYTE
 from opweave.runtime.cpu.machine import Machine
+
+_BYTEWISE = {256: "llvm.x86.avx2.pmadd.ub.sw", 512: "llvm.x86.avx512.pmaddubs.w.512"}
+_PAIRWISE = {256: "llvm.x86.avx2.pmadd.wd", 512: "llvm.x86.avx512.pmaddw.d.512"}
 
 
 def _bytes(x: Reg) -> Reg:
@@ -28,12 +31,8 @@ def _in_register(
         return low and high and low + (high << 7)
     if machine.has("dotprod"):
         return code.computed("llvm.aarch64.neon.sdot", "i32", lanes, total, *operands)
-    bytewise, pairwise = {
-        256: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-        512: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
-    }[bits]
-    pairs = code.computed(bytewise, "i16", 2 * lanes, *operands)
-    return total + code.computed(pairwise, "i32", lanes, pairs, code.like(1, pairs))
+    pairs = code.computed(_BYTEWISE[bits], "i16", 2 * lanes, *operands)
+    return total + code.computed(_PAIRWISE[bits], "i32", lanes, pairs, code.like(1, pairs))
 
 
 def _by_shifts(code: Code, total: Reg, unsigned: Reg, signed: Reg) -> Reg:
@@ -64,4 +63,14 @@ def dot_of_halves(code: Code, total: Reg, a: Reg, b: Reg) -> Reg:
         so_far, *words = (code.shuffle(x, x, range(first, first + 16)) for x in (total, a, b))
         halves = (code.pure("vector.bitcast", "bf16", 32, [x]) for x in words)
         parts.append(code.computed("llvm.x86.avx512bf16.dpbf16ps.512", "f32", 16, so_far, *halves))
+    return joined(parts)
+
+
+def dot_of_shorts(code: Code, machine: Machine, total: Reg, a: Reg, b: Reg) -> Reg:
+    """`total` plus the products of the two i16s in each word, for a CPU with AVX2."""
+    parts, lanes = [], machine.lanes
+    for first in range(0, total.lanes, lanes):
+        so_far, *words = (code.shuffle(x, x, range(first, first + lanes)) for x in (total, a, b))
+        shorts = (code.pure("vector.bitcast", "i16", 2 * lanes, [x]) for x in words)
+        parts.append(so_far + code.computed(_PAIRWISE[32 * lanes], "i32", lanes, *shorts))
     return joined(parts)

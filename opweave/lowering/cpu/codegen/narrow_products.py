@@ -14,7 +14,7 @@ from opweave.dtypes import DType
 from opweave.kernel.steps import is_multiple
 from opweave.lowering.codegen.arithmetic import memory_type
 from opweave.lowering.codegen.builder import Reg, Word
-from opweave.lowering.cpu.codegen.dots import dot, dot_of_halves
+from opweave.lowering.cpu.codegen.dots import dot, dot_of_halves, dot_of_shorts
 from opweave.lowering.cpu.codegen.evaluator import Place
 from opweave.lowering.cpu.codegen.frame import Frame, Ranges
 from opweave.lowering.cpu.codegen.tile import Tile
@@ -27,8 +27,10 @@ _SIGN = 128  # Flipping it adds as much to a signed byte, which makes it unsigne
 def multiply_add(frame: Frame, product: Product, factor: Reg, vector: Reg, total: Reg) -> Reg:
     if product.terms == 1:
         return frame.code.multiply_add(factor, vector, total)
-    if product.terms == 2:
+    if product.terms == 2 and product.stage.target.dtype.is_float():
         return dot_of_halves(frame.code, total, vector, factor)
+    if product.terms == 2:
+        return dot_of_shorts(frame.code, frame.machine, total, vector, factor)
     sides = (vector, factor) if product.vectors.dtype is DType.uint32 else (factor, vector)
     return dot(frame.code, frame.machine, total, *sides, small=False)
 
@@ -41,6 +43,8 @@ class NarrowSides:
         (self.summed,), self.row = product.stage.inner, product.row
         self.start, self.stop = ranges[self.summed]
         self.source = product.scalars.args[0] if terms > 1 else product.scalars
+        if terms == 2 and self.source.dtype.is_integral():
+            self.source = self.source.cast(DType.int16)
         self.flips = (self.source.dtype, product.vectors.dtype) == (DType.int8, DType.int8)
         self.top, self.words = Loop.named("first", MOST_ROWS), Loop.named("word", step // terms)
         self.width = self.frame.machine.lanes * terms
@@ -88,6 +92,8 @@ class NarrowSides:
                     if not is_multiple(tile.lane.extent, tile.block):
                         place = code.select(code.word(first + column) < last, place, code.zeros)
                     part = code.load(place, panel.element, lanes)
+                    if terms == 2 and product.vectors.dtype is DType.int8:
+                        part = part.to("i16", "arith.extsi")
                     parts.append(part.to("i32", "arith.extui") << term * 32 // terms)
                 value = functools.reduce(operator.or_, parts)
                 code.store(

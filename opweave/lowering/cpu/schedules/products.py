@@ -72,8 +72,11 @@ def terms_at_once(product: Product, machine: Machine) -> int:
     if sides == [DType.bfloat16] * 2 and total is DType.float32:
         return 2 if machine.has_masks and machine.has("avx512bf16") else 1
     is_bytes = len(sides) == 2 and DType.int8 in sides and {*sides} <= {DType.int8, DType.uint8}
-    has_dots = machine.has("avx2") or machine.has("dotprod")
-    return 4 if is_bytes and total.bits == 32 and has_dots else 1
+    if not (is_bytes and total.bits == 32):
+        return 1
+    if machine.has("avx512vnni" if machine.has_masks else "avxvnni") or machine.has("dotprod"):
+        return 4
+    return 2 if machine.has("avx2") else 1  # As i16s, since its products of bytes saturate.
 
 
 def _sides(stage: Stage) -> tuple[Scalar, Scalar]:
@@ -211,10 +214,9 @@ class RegisterTiles(CpuSchedule):
             heights, left = np.array(heights_of(tallest)[::-1]), rows - (tiles - 1) * tallest
             rows = rows - left + heights[np.searchsorted(heights, left)]
         steps = panels * -(-depth // self.terms)
-        # Few sums wait for one another, and without its instruction a product of bytes takes more.
-        work["product"] = (
-            steps * np.maximum(rows * vectors, 8 * tiles) * self._slowness(product, machine)
-        )
+        # Few sums wait for one another, and a tile of one row waits for the cache.
+        slots = np.maximum(rows * vectors, max(8, 2 * vectors) * tiles)
+        work["product"] = steps * slots * self._slowness(product, machine)
         work["operand"] = steps * (rows + vectors * tiles)
         passes = panels * tiles * -(-depth // (self.depth * self.terms))
         work["tile"], work["task"] = passes, work.tasks
@@ -243,7 +245,7 @@ class RegisterTiles(CpuSchedule):
 
     def _slowness(self, product: Product, machine: Machine) -> int:
         if self.terms == 4:
-            return 1 if machine.has("avx512vnni") or machine.has("avxvnni") else 4
+            return 4 if machine.has("dotprod") else 1
         if self.terms == 2:  # Intel's CPUs, which have a matrix unit as well, are slow at it.
             return 3 if machine.has_matrix_unit else 1
         return 1 if product.stage.target.dtype.is_float() else 2
@@ -261,7 +263,8 @@ class RegisterTiles(CpuSchedule):
             work["access"] += reads * self.vectors * (2 + (self.terms > 1))
             work["row"] += reads
         if is_panel(product, lanes_of(machine, stage)):
-            if self.terms == 4:  # A row of a panel of bytes is one line, however little is used.
+            # A row of a panel of bytes is one line, however little is used.
+            if self.terms > 1 and stage.target.dtype.is_integral():
                 work["access"] += reads * max(PANEL_COLUMNS - width, 0) / 2
             # Memory gives parts of a panel's rows at half the speed, which only more tiles hide.
             size = steps * width * product.loads[0].dtype.size_in_bytes
