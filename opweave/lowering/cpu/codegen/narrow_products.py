@@ -14,6 +14,7 @@ from opweave.dtypes import DType
 from opweave.kernel.steps import is_multiple
 from opweave.lowering.codegen.arithmetic import memory_type
 from opweave.lowering.codegen.builder import Reg, Word
+from opweave.lowering.cpu.codegen.code import SPARE_BYTES
 from opweave.lowering.cpu.codegen.dots import dot, dot_of_halves, dot_of_shorts
 from opweave.lowering.cpu.codegen.evaluator import Place
 from opweave.lowering.cpu.codegen.frame import Frame, Ranges
@@ -77,18 +78,18 @@ class NarrowSides:
         frame.places[sums] = tile.rows(1, 0, "i32")
         totals = [code.variable(0, "i32", lanes) for _ in range(0, tile.block, lanes)]
         first, last = tile.span()
+        run = SPARE_BYTES // product.vectors.dtype.size_in_bytes  # The columns that the zeros span.
         with code.loop(0, count) as word:
             # What was not packed, past the last term or the last column, counts as 0.
             rows = [code.word(word * terms + term) for term in range(terms)]
-            starts = [code.offset(panel.pointer, row * tile.block, panel.element) for row in rows]
-            starts[1:] = [
-                code.select(row < self.stop - self.start, start, code.zeros)
-                for row, start in zip(rows[1:], starts[1:], strict=True)
-            ]
             for column, total in zip(range(0, tile.block, lanes), totals, strict=True):
-                parts = []
-                for term, start in enumerate(starts):
-                    place = code.offset(start, column, panel.element)
+                parts, within = [], column % run
+                for term, row in enumerate(rows):
+                    at = row * tile.block + (column - within)
+                    start = code.offset(panel.pointer, at, panel.element)
+                    if term:
+                        start = code.select(row < self.stop - self.start, start, code.zeros)
+                    place = code.offset(start, within, panel.element)
                     if not is_multiple(tile.lane.extent, tile.block):
                         place = code.select(code.word(first + column) < last, place, code.zeros)
                     part = code.load(place, panel.element, lanes)
