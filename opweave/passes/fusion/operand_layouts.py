@@ -19,7 +19,7 @@ def _laid_out(op: Op, side: int, last: Sequence[str]) -> Value | None:
     product, x = Product(op), op.operands[side]
     letters, views = product.parts[side], views_of(x)
     order = [*(c for c in letters if c not in last), *last]
-    have, want = ([c for c in each if product.sizes[c] != 1] for each in (letters, order))
+    have, want = product.long(letters), product.long("".join(order))
     is_there = have[-len(last) :] == want[-len(last) :] and ops.permute not in views
     if is_there or ops.windows in views or ops.broadcast_op in views:
         return None
@@ -51,7 +51,7 @@ def lay_out_along_the_sum(op: Op) -> Value | None:
     pays = (at_least(size, a) and at_least(product.reuse(side), b) for a, b in WORTH_TURNING)
     if not (any(pays) and at_least(rows, 256)):
         return None
-    is_across = [c for c in product.parts[side] if product.sizes[c] != 1][-1] not in product.summed
+    is_across = product.long(product.parts[side])[-1] not in product.summed
     return _laid_out(op, side, product.summed) if is_across else None
 
 

@@ -55,6 +55,11 @@ class Machine:
         return "+avx512bw" in self.features.split(",")
 
     @functools.cached_property
+    def has_vnni(self) -> bool:
+        """Whether its widest vectors have x86's exact dot product of bytes."""
+        return self.has("avx512vnni" if self.has_masks else "avxvnni")
+
+    @functools.cached_property
     def has_matrix_unit(self) -> bool:
         """Whether it has AMX, and the one system that we know how to ask for it."""
         has_all = self.has_masks and self.has("amx-bf16") and self.has("amx-int8")

@@ -12,11 +12,7 @@ from torch.testing import assert_close
 from opweave import dsl
 from opweave.frontends.pytorch import UnsupportedError, reporting
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh")
 
 
 def strict(model, **settings):

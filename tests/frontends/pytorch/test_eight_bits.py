@@ -16,12 +16,7 @@ from opweave.frontends.pytorch import from_exported
 aten = torch.ops.aten
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("fresh", "no_grad")
 
 
 def compiled(function, **options):

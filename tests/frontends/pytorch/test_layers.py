@@ -10,13 +10,7 @@ from torch.utils import _pytree
 
 from opweave.frontends.pytorch import from_exported, reporting
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    with torch._dynamo.config.patch(allow_rnn=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fresh", "tracing_rnns")
 
 
 def strict(model, **settings):

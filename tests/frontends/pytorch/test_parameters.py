@@ -17,11 +17,7 @@ from opweave.frontends.pytorch import frozen as snapshots
 from opweave.frontends.pytorch import reporting
 from opweave.frontends.pytorch.narrowing import stored_form
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh")
 
 
 def live(model, **options):

@@ -7,13 +7,12 @@ from torch.testing import assert_close
 
 from opweave.frontends.pytorch import reporting
 
+pytestmark = pytest.mark.usefixtures("fresh", "no_grad")
+
 
 @pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
+def settings_are_restored():
+    yield
     assert not torch.fx.experimental._config.backed_size_oblivious
 
 

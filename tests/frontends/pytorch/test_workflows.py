@@ -15,11 +15,7 @@ from torch.testing import assert_close
 from opweave import runtime
 from opweave.frontends.pytorch import profiling, reporting
 
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
-    torch.manual_seed(0)
+pytestmark = pytest.mark.usefixtures("fresh")
 
 
 def test_a_later_compile_skips_tracing_and_reads_its_own_weights():

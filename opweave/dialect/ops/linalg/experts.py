@@ -79,9 +79,8 @@ def routed_outer(x: Value, y: Value, ids: Value, count: DimParameter) -> Value:
         product = contract(gather(x, rows, 0), gather(y, rows, 0), "mk,mn->kn")
         return [with_row(sums, expert, product)]
 
-    return repeat(count, [empty(x.tensor_type.with_shape([count, x.shape[1], y.shape[1]]))], step)[
-        0
-    ]
+    room = empty(x.tensor_type.with_shape([count, x.shape[1], y.shape[1]]))
+    return repeat(count, [room], step)[0]
 
 
 routed_product.jvp(product_rule)

@@ -18,7 +18,7 @@ def _in_register(
     code: Code, machine: Machine, total: Reg, unsigned: Reg, signed: Reg, small: bool
 ) -> Reg | None:
     lanes, bits, operands = total.lanes, 32 * total.lanes, (_bytes(unsigned), _bytes(signed))
-    if machine.has("avx512vnni" if machine.has_masks else "avxvnni"):
+    if machine.has_vnni:
         return code.computed(f"llvm.x86.avx512.vpdpbusd.{bits}", "i32", lanes, total, *operands)
     if machine.has("i8mm"):
         return code.computed("llvm.aarch64.neon.usdot", "i32", lanes, total, *operands)

@@ -74,7 +74,7 @@ def terms_at_once(product: Product, machine: Machine) -> int:
     is_bytes = len(sides) == 2 and DType.int8 in sides and {*sides} <= {DType.int8, DType.uint8}
     if not (is_bytes and total.bits == 32):
         return 1
-    if machine.has("avx512vnni" if machine.has_masks else "avxvnni") or machine.has("dotprod"):
+    if machine.has_vnni or machine.has("dotprod"):
         return 4
     return 2 if machine.has("avx2") else 1  # As i16s, since its products of bytes saturate.
 
