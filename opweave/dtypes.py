@@ -28,11 +28,14 @@ class DType(enum.Enum):
     bfloat16 = "bf16"
     float32 = "f32"
     float64 = "f64"
+    complex64 = "c64"
+    complex128 = "c128"
 
     def __init__(self, spelling: str) -> None:
         self._kind = "f" if spelling == "bf16" else spelling[0]
-        self.bits = 8 if spelling == "bool" else int(spelling.lstrip("biuf"))
+        self.bits = 8 if spelling == "bool" else int(spelling.lstrip("biufc"))
         self.size_in_bytes = self.bits // 8
+        self.align = self.size_in_bytes // (2 if self._kind == "c" else 1)
 
     __hash__ = object.__hash__  # Enum hashes its name in Python, and dtypes key every cache.
 
@@ -44,6 +47,13 @@ class DType(enum.Enum):
 
     def is_float(self) -> builtins.bool:
         return self._kind == "f"
+
+    def is_complex(self) -> builtins.bool:
+        return self._kind == "c"
+
+    def is_inexact(self) -> builtins.bool:
+        """Whether it is a float or complex, and so has derivatives."""
+        return self._kind in "fc"
 
     def is_half(self) -> builtins.bool:
         return self._kind == "f" and self.bits == 16
@@ -87,7 +97,8 @@ BOOLS = frozenset({DType.bool})
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float())
 INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integral())
 NUMBERS = FLOATS | INTEGERS
-ALL = frozenset(DType)
+REALS = NUMBERS | BOOLS  # All that a kernel computes with.
+COMPLEX = frozenset({DType.complex64, DType.complex128})
 
 
 def as_dtype(dtype: Any) -> DType:
@@ -106,6 +117,16 @@ def compute_dtype(dtype: DType) -> DType:
     return DType.float32 if dtype.is_half() else dtype
 
 
+def real_dtype(dtype: DType) -> DType:
+    """That of the two parts of a complex dtype. Any other is its own."""
+    return DType(f"f{dtype.bits // 2}") if dtype.is_complex() else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    """The narrowest complex dtype that holds a float or a complex one."""
+    return DType.complex128 if real_dtype(dtype).bits == 64 else DType.complex64
+
+
 def extremes(dtype: DType) -> tuple[float, float]:
     """The lowest and the highest value."""
     if dtype.is_float():
@@ -119,7 +140,7 @@ def extremes(dtype: DType) -> tuple[float, float]:
 @functools.cache
 def integer_range(dtype: DType) -> tuple[int, int]:
     """The lowest and the highest integer that `dtype` holds, exactly or rounded."""
-    if not dtype.is_float():
+    if not (dtype := real_dtype(dtype)).is_float():
         low, high = extremes(dtype)
         return int(low), int(high)
     largest = 2**128 - 2**120 if dtype is DType.bfloat16 else int(np.finfo(dtype.to_numpy()).max)
@@ -132,6 +153,10 @@ def promote(a: DType, b: DType) -> DType:
         if wide is narrow or narrow is DType.bool:
             return wide
         signs_fit = not (wide.is_unsigned_integral() and narrow.is_signed_integral())
-        if wide.bits > narrow.bits and signs_fit and wide.is_float() >= narrow.is_float():
+        kinds_fit = (
+            wide.is_inexact() >= narrow.is_inexact() and wide.is_complex() >= narrow.is_complex()
+        )
+        is_wider = real_dtype(wide).bits > real_dtype(narrow).bits or real_dtype(wide) is narrow
+        if is_wider and signs_fit and kinds_fit:
             return wide
     raise DTypeError(f"neither {a} nor {b} can hold the other", "Convert one with ops.cast.")

@@ -85,6 +85,10 @@ class CheckError(OpweaveError, RuntimeError):
     """A check in an imported program failed, where its own framework raises too."""
 
 
+class NaNError(OpweaveError, FloatingPointError):
+    """An op made a NaN under `dsl.debug_nans`."""
+
+
 class TraceError(OpweaveError, TypeError):
     """A traced value was used as if it had contents, or outside its trace."""
 
@@ -115,5 +119,6 @@ FAILURES: dict[str, type[OpweaveError]] = {
     "bounds": BoundsError,
     "dtype": DTypeError,
     "check": CheckError,
+    "nan": NaNError,
     "collective": CollectiveError,
 }

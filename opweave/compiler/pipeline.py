@@ -13,7 +13,7 @@ from opweave.dialect.text import levels
 from opweave.errors import IRError, OpweaveError
 from opweave.lowering.math.expansion import expand_math
 from opweave.passes.autodiff import functions
-from opweave.passes.fusion import decompose, grouping, products, reductions, stores
+from opweave.passes.fusion import complex_parts, decompose, grouping, products, reductions, stores
 from opweave.passes.fusion.launches import launch_kernels
 from opweave.passes.module import Module, check_module, checks_ir
 from opweave.passes.registry import PASSES, Pass, module_pass
@@ -24,6 +24,7 @@ from opweave.passes.weights import packing, prepare, scales, winograd
 # Importing these adds their passes.
 _REGISTERED = (
     canonicalize,
+    complex_parts,
     decompose,
     functions,
     grouping,
@@ -39,6 +40,7 @@ _REGISTERED = (
 
 FUSE = [
     "decompose",
+    "split-complex",
     "cancel-layouts",
     "split-reductions",
     "fold-scales",
@@ -115,7 +117,7 @@ def to_linalg(module: Module) -> Module:
     """Make a linalg function of each ow.fusion, and of each op that is in none."""
     if module.is_imported:  # Unfused, each scalar of a loop's body would be a whole tensor.
         module = run_passes(
-            ["canonicalize", "decompose", "split-reductions", "group"],
+            ["canonicalize", "decompose", "split-complex", "split-reductions", "group"],
             replace(module, is_imported=False),
         )
     return launch_kernels(module)

@@ -12,7 +12,7 @@ from opweave.dialect.ops import (
 from opweave.dims import Dim
 from opweave.dsl import ops, optim
 from opweave.dsl.custom import register_callback, register_kernel
-from opweave.dsl.graphs import graph
+from opweave.dsl.graphs import debug_nans, graph
 from opweave.dsl.importing import from_mlir
 from opweave.dsl.max.engine import (
     CPU,
@@ -33,7 +33,7 @@ from opweave.dsl.transforms.derivatives import (
     value_and_grad,
     vjp,
 )
-from opweave.dsl.transforms.overrides import checkpoint, custom_vjp
+from opweave.dsl.transforms.overrides import checkpoint, custom_jvp, custom_vjp
 from opweave.dsl.transforms.vectorizing import vmap
 from opweave.dtypes import DType
 from opweave.runtime.executable import Executable
@@ -68,7 +68,9 @@ __all__ = [
     "World",
     "accelerator_count",
     "checkpoint",
+    "custom_jvp",
     "custom_vjp",
+    "debug_nans",
     "from_mlir",
     "grad",
     "graph",

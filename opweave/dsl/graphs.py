@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import optree
 
+from opweave import trees
 from opweave.compiler import compiling, executables, tuning
 from opweave.devices import DeviceRef, parse_device
 from opweave.dialect import ops
@@ -19,13 +21,14 @@ from opweave.dialect.core.cloning import Cloner, renamed_dims
 from opweave.dialect.core.graph import Function, scope
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.core.types import Type
-from opweave.dialect.ops.custom.kernels import forget_bodies
+from opweave.dialect.ops.custom.kernels import forget_bodies, kernels_in
 from opweave.dims import Size, symbols
 from opweave.dsl import tracing
 from opweave.dsl.replay import replay
 from opweave.dsl.signatures import Form, Parameters
 from opweave.errors import ArgumentError, DerivativeError
 from opweave.lowering.schedules import forcing
+from opweave.passes.debugging.nans import check_nans
 from opweave.runtime.call.convention import Convention
 from opweave.runtime.call.keywords import Keywords
 from opweave.runtime.executable import Executable
@@ -120,7 +123,7 @@ class GraphFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if scope.blocks:
             return self._call_traced(args, kwargs, "")
-        if not kwargs and (result := self._direct(*args)) is not None:
+        if not (kwargs or scope.finds_nans) and (result := self._direct(*args)) is not None:
             return result
         leaves, form = self._parameters.split(args, kwargs)
         if (last := self._last) and last[0] == form and (done := last[1]._try(leaves)):
@@ -128,7 +131,8 @@ class GraphFunction:
         executable, missed = self._executable(leaves, form)
         self._last = form, executable
         self._direct = (
-            not (form.keywords or self._parameters.statics) and executable._direct
+            not (form.keywords or self._parameters.statics or form.finds_nans)
+            and executable._direct
         ) or _never
         calls = executable._entry.calls
         try:
@@ -210,7 +214,7 @@ class GraphFunction:
     ) -> tuple[list[Any], Form]:
         declared = self._parameters.inputs
         if not args and declared:
-            if any(entry is None for entry in optree.tree_leaves(declared, none_is_leaf=True)):
+            if any(entry is None for entry in trees.leaves(declared, none_is_leaf=True)):
                 raise ArgumentError(
                     f"{self._name} needs example arguments, since inputs leaves some out"
                 )
@@ -240,6 +244,8 @@ class GraphFunction:
         forget_bodies()
         recorder = tracing.Recorder(self._named, self._snapshots)
         function, results = tracing.trace(name, body, inputs, device or self._device, recorder)
+        if form.finds_nans and not scope.blocks:
+            function = check_nans(function)
         if self._passes:
             function = self._passes(function)
         return Traced(function, results, recorder.arrays)
@@ -266,7 +272,15 @@ class GraphFunction:
         )
         executable = executables.assemble(function, self._place, convention, sources)
         self._snapshots.keep_traced()
+        for kernel in kernels_in(function.body):
+            kernel.users.add(self)
         return executable
+
+    def forget_code(self) -> None:
+        """Drops every compiled signature, so that the next call traces the function again."""
+        with self._lock.held:
+            self._executables, self._direct, self._last = {}, _never, None
+            self._calls_that_missed = self._hits_without_a_call = 0
 
     def _supplied(self, name: str, weight: Weight | None) -> Weight:
         if weight is None:
@@ -296,7 +310,7 @@ class GraphFunction:
         ]
         if self._passes:
             return self._call_through_passes(form, values)
-        trees = []
+        structures = []
 
         def body(*stand_ins: Value) -> list[Value]:
             replaced = iter(stand_ins)
@@ -304,7 +318,7 @@ class GraphFunction:
             with scope.recorder.subgraph(prefix, self._named, self._snapshots):
                 returned = promotion.as_values(form.apply(self._checked_function, given))
                 results, tree = tracing.flatten_results(python_floats.split(returned))
-            trees.append(tree)
+            structures.append(tree)
             return results
 
         block = ir_graph.build([type_ for type_ in inner if type_], body)
@@ -312,7 +326,7 @@ class GraphFunction:
         cloner = Cloner(renamed_dims(block, set() if sizes else outer) | sizes)
         actual = [x for x, type_ in zip(values, inner, strict=True) if type_]
         region = ir_graph.build([], lambda: cloner.inline(block, actual))
-        return python_floats.joined(trees[0].unflatten(ops.call_op(region, self._name)))
+        return python_floats.joined(structures[0].unflatten(ops.call_op(region, self._name)))
 
     def _call_through_passes(self, form: Form, values: Sequence[Value]) -> Any:
         """Passes work on whole functions, so this is traced apart, for the caller's types."""
@@ -330,6 +344,16 @@ class GraphFunction:
         kept = symbols(*(size for x in values for size in x.shape))
         body = Cloner(renamed_dims(function.body, kept)).region(function.body)
         return traced.results.unflatten(replay(replace(function, body=body), values, known))
+
+
+@contextlib.contextmanager
+def debug_nans(enabled: bool = True) -> Iterator[None]:
+    """A context in which this thread's graphs raise `NaNError` at the first op that makes a NaN.
+
+    The error names the op and its line, also in a derivative. Graphs compile again for it.
+    """
+    with ir_graph.changed(finds_nans=enabled):
+        yield
 
 
 @overload

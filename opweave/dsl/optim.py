@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import optree
 
+from opweave import trees
 from opweave.dialect.core.nodes import Value
 from opweave.dsl import ops
 from opweave.dsl.graphs import graph
@@ -40,12 +40,12 @@ _BUCKET_TENSORS = 128  # One op takes at most 256 runs of operands that differ i
 
 def buffers(tree: Tree, device: str = "cpu") -> Tree:
     """A copy of each array as a `dsl.Buffer` on `device`."""
-    return optree.tree_map(lambda x: Buffer(x, device), tree)
+    return trees.map_leaves(lambda x: Buffer(x, device), tree)
 
 
 def load(tree: Tree) -> Tree:
     """In a graph: the contents of each buffer. Tensors stay as they are."""
-    return optree.tree_map(lambda x: ops.buffer_load(x) if _is_buffer(x) else x, tree)
+    return trees.map_leaves(lambda x: ops.buffer_load(x) if _is_buffer(x) else x, tree)
 
 
 def cast_floats(tree: Tree, dtype: DType) -> Tree:
@@ -53,7 +53,7 @@ def cast_floats(tree: Tree, dtype: DType) -> Tree:
 
     Cast f32 parameters to bf16 inside the loss function, and their gradients come back as f32.
     """
-    return optree.tree_map(
+    return trees.map_leaves(
         lambda x: ops.cast(x, dtype) if as_dtype(x.dtype).is_float() else x, load(tree)
     )
 
@@ -67,19 +67,20 @@ def _widened(x: Value) -> Any:
 
 
 def _check_floats(name: str, tree: Tree) -> None:
-    for path, x in zip(*optree.tree_flatten_with_path(tree)[:2], strict=True):
+    for path, x in trees.with_paths(tree):
         if not (dtype := as_dtype(x.dtype)).is_float():
             raise DTypeError(f"{nests.label(name, path)} must hold floats, not {dtype}")
 
 
 def _leaves_like(params: Tree, name: str, tree: Tree) -> list[Value]:
     """The leaves of `tree`, which must have the nesting and the shapes of `params`."""
-    paths, expected, structure = optree.tree_flatten_with_path(params)
+    expected, structure = trees.flatten(params)
+    paths = structure.paths()
     try:
         found: list[Any] = structure.flatten_up_to(tree)
     except ValueError:
         raise ArgumentError(
-            f"{name} must be nested as params, {structure}, not {optree.tree_structure(tree)}"
+            f"{name} must be nested as params, {structure}, not {trees.structure(tree)}"
         ) from None
     for path, x, like in zip(paths, found, expected, strict=True):
         if not isinstance(x, Value) or x.shape != like.shape:
@@ -105,11 +106,11 @@ def clip_grad_norm(grads: Tree, max_norm: Any) -> tuple[Tree, Any]:
 @graph
 def _clip_grad_norm(grads: Tree, max_norm: Value) -> tuple[Tree, Value]:
     _check_floats("grads", grads := load(grads))
-    wide = map(_widened, optree.tree_leaves(grads))
+    wide = map(_widened, trees.leaves(grads))
     squares = [ops.reshape(ops.sum(g * g, axis=None), []) for g in wide]
     norm = ops.sqrt(sum(squares, ops.constant(0.0)))
     scale = ops.min(max_norm / (norm + 1e-6), 1.0)
-    return optree.tree_map(lambda g: ops.cast(_widened(g) * scale, g.dtype), grads), norm
+    return trees.map_leaves(lambda g: ops.cast(_widened(g) * scale, g.dtype), grads), norm
 
 
 def mean_over_ranks(tree: Tree, world: World, bucket_bytes: int = BUCKET_BYTES) -> Tree:
@@ -130,12 +131,12 @@ def _mean_over_ranks(tree: Tree, world: World, bucket_bytes: int) -> Tree:
     if world.size == 1:
         return tree
     means = {}
-    for bucket in _buckets(optree.tree_leaves(tree), bucket_bytes):
+    for bucket in _buckets(trees.leaves(tree), bucket_bytes):
         flat = [ops.reshape(_widened(x), [x.type.size]) for x in bucket]
         (total,) = ops.allreduce([ops.concat(flat)], world)
         for x, part in zip(bucket, ops.split(total, [x.shape[0] for x in flat]), strict=True):
             means[x] = ops.cast(ops.reshape(part, x.shape) / world.size, x.dtype)
-    return optree.tree_map(means.__getitem__, tree)
+    return trees.map_leaves(means.__getitem__, tree)
 
 
 def _buckets(tensors: list[Value], most_bytes: int) -> list[list[Value]]:
@@ -173,7 +174,7 @@ class Optimizer(abc.ABC):
 
     def init(self, params: Tree) -> dict[str, Tree]:
         """The state before the first step: buffers if the parameters are, and otherwise arrays."""
-        leaves = optree.tree_leaves(params)
+        leaves = trees.leaves(params)
         in_place = any(map(_is_buffer, leaves))
         device = next((x._device_name for x in leaves if isinstance(x, Buffer)), "cpu")
 
@@ -181,10 +182,10 @@ class Optimizer(abc.ABC):
             array = np.zeros([*map(int, shape)], dtype.to_numpy())
             return Buffer(array, device) if in_place else array
 
-        params = optree.tree_map(lambda x: x if isinstance(x, Value) else to_numpy(x), params)
+        params = trees.map_leaves(lambda x: x if isinstance(x, Value) else to_numpy(x), params)
         _check_floats("params", params)
         return {"step": zeros([], DType.int64)} | {
-            name: optree.tree_map(
+            name: trees.map_leaves(
                 lambda x: zeros(x.shape, compute_dtype(as_dtype(x.dtype))), params
             )
             for name in self.slots
@@ -202,7 +203,7 @@ class Optimizer(abc.ABC):
         if lr is not None and lr.rank:
             raise ShapeError(f"lr must be a scalar, but is {lr.type}")
         _check_floats("params", params)
-        leaves, structure = optree.tree_flatten(params)
+        leaves, structure = trees.flatten(params)
         slopes = _leaves_like(params, "grads", grads)
         slots = [_leaves_like(params, f"state[{name!r}]", state[name]) for name in self.slots]
         step, rows = state["step"] + 1, []
@@ -221,14 +222,14 @@ class Optimizer(abc.ABC):
     def step(self, params: Tree, grads: Tree, state: Tree, lr: Any = None) -> None:
         """Does `update` in place, on parameters and state that are buffers."""
         for name, tree in (("params", params), ("state", state)):
-            for path, x in zip(*optree.tree_flatten_with_path(tree)[:2], strict=True):
+            for path, x in trees.with_paths(tree):
                 if not _is_buffer(x):
                     raise ArgumentError(
                         f"step works in place, but {nests.label(name, path)} is not a buffer",
                         "Make buffers with optim.buffers, or get new tensors from update.",
                     )
         targets: Tree = params, state
-        optree.tree_map(ops.buffer_store, targets, self.update(params, grads, state, lr))
+        trees.map_leaves(ops.buffer_store, targets, self.update(params, grads, state, lr))
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,15 @@
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import numpy as np
 import optree
 
-from opweave import dims
+from opweave import dims, trees
 from opweave.devices import DeviceRef
+from opweave.dialect.core.graph import scope
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.core.types import BufferType, TensorType, Type
 from opweave.dims import Size
@@ -41,6 +42,7 @@ class Form:
     tree: optree.PyTreeSpec
     keywords: tuple[str, ...]  # Of the last dynamic arguments.
     statics: tuple[tuple[int | str, object, Any], ...]  # Position or keyword, nuances and value.
+    finds_nans: bool = field(default_factory=lambda: scope.finds_nans)
 
     def apply(self, function: Callable[..., Any], leaves: Sequence[Any]) -> Any:
         args = list(self.tree.unflatten(leaves))
@@ -81,7 +83,7 @@ class Parameters:
             raise ArgumentError(
                 f"inputs is a list with one entry for each argument, not {inputs!r}"
             )
-        self.inputs = None if inputs is None else optree.tree_map(self._declared, tuple(inputs))
+        self.inputs = None if inputs is None else trees.map_leaves(self._declared, tuple(inputs))
 
     def _declared(self, entry: Any) -> Type:
         if isinstance(entry, str):
@@ -101,7 +103,7 @@ class Parameters:
     def split(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Form]:
         """The tensors of a call, and the rest."""
         if not kwargs and not self.statics:
-            leaves, tree = optree.tree_flatten(args)
+            leaves, tree = trees.flatten(args)
             return leaves, Form(tree, (), ())
         bound = self.check_call(args, kwargs)
         given: list[tuple[int | str, Any]] = [*enumerate(bound.args), *sorted(bound.kwargs.items())]
@@ -109,9 +111,7 @@ class Parameters:
             *self.statics,
             *(i for i, name in enumerate(self.positional) if name in self.statics),
         }
-        leaves, tree = optree.tree_flatten(
-            tuple(value for place, value in given if place not in static)
-        )
+        leaves, tree = trees.flatten(tuple(value for place, value in given if place not in static))
         keywords = tuple(
             place for place, _ in given if place not in static and isinstance(place, str)
         )
@@ -210,6 +210,6 @@ class Parameters:
 
 def spread_prefix(entries: Any, arguments: Any) -> list[Any]:
     """One entry for each tensor. An entry that stands for a container covers all that is in it."""
-    found, tree = optree.tree_flatten(entries, none_is_leaf=True)
+    found, tree = trees.flatten(entries, none_is_leaf=True)
     parts = zip(found, tree.flatten_up_to(arguments), strict=True)
-    return [entry for entry, part in parts for _ in optree.tree_leaves(part)]
+    return [entry for entry, part in parts for _ in trees.leaves(part)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import optree
 
-from opweave import size_questions
+from opweave import size_questions, trees
 from opweave.devices import DeviceRef
 from opweave.dialect.core import graph, promotion
 from opweave.dialect.core.checking import check_symbols
@@ -88,7 +88,7 @@ class Recorder:
 
 
 def flatten_results(results: Any) -> tuple[list[Value], optree.PyTreeSpec]:
-    leaves, tree = optree.tree_flatten(results)
+    leaves, tree = trees.flatten(results)
     values = [promotion.as_value(leaf) for leaf in leaves]
     if any(value.is_buffer for value in values):
         raise ArgumentError("a graph cannot return a buffer", "Return ops.buffer_load of it.")
@@ -99,14 +99,14 @@ def trace_block(
     function: Callable[..., Any], types: Sequence[Any]
 ) -> tuple[Block, optree.PyTreeSpec]:
     """A block of what `function` does to arguments of `types`, and the structure of its results."""
-    trees = []
+    structures = []
 
     def flat(*args: Value) -> list[Value]:
         values, tree = flatten_results(function(*args))
-        trees.append(tree)
+        structures.append(tree)
         return values
 
-    return graph.build(types, flat), trees[0]
+    return graph.build(types, flat), structures[0]
 
 
 def trace(

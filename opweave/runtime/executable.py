@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import optree
-
+from opweave import trees
 from opweave.errors import ArgumentError
 from opweave.runtime.atomic import PathLike
 from opweave.runtime.call import nests
@@ -83,7 +82,7 @@ class Executable:
         if self._direct and (result := self._direct(*args)) is not None:
             return result
         expected, name = self._convention.arguments, self._convention.name
-        leaves, found = optree.tree_flatten(args)
+        leaves, found = trees.flatten(args)
         if not nests.alike(found, expected):
             raise ArgumentError(
                 f"{name} was compiled for arguments like {expected}, but got {found}"

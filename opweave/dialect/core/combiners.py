@@ -2,7 +2,7 @@
 
 import enum
 
-from opweave.dtypes import INTEGERS, NUMBERS, DType, extremes
+from opweave.dtypes import COMPLEX, INTEGERS, NUMBERS, DType, extremes
 
 
 class Combiner(enum.Enum):
@@ -18,6 +18,8 @@ class Combiner(enum.Enum):
 
     @property
     def dtypes(self) -> frozenset[DType]:
+        if self is Combiner.ADD:
+            return NUMBERS | COMPLEX
         return INTEGERS if self in (Combiner.AND, Combiner.OR, Combiner.XOR) else NUMBERS
 
     def neutral(self, dtype: DType) -> float:

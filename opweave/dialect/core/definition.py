@@ -220,7 +220,10 @@ class Definition(OpKind, Generic[Result]):
         return rule
 
     def jvp(self, rule: Rule) -> Rule:
-        """`rule(op, *tangents)` gives the result's tangent, or a list for several results."""
+        """`rule(op, *tangents)` gives the result's tangent, or a list for several results.
+
+        If the op has no VJP, reverse mode transposes this.
+        """
         self.jvp_rule = rule
         return rule
 
@@ -235,11 +238,11 @@ class Definition(OpKind, Generic[Result]):
         def push(op: Op, *tangents: Value | None) -> Any:
             pairs = zip(op.operands, tangents, strict=True)
             found = op.again_for_all(
-                *(promotion.dense(t, x) if x.dtype.is_float() else x for x, t in pairs)
+                *(promotion.dense(t, x) if x.dtype.is_inexact() else x for x, t in pairs)
             )
             return found[0] if len(found) == 1 else found
 
-        self.jvp_rule = push
+        self.jvp_rule, self.is_linear = push, True
         return self.vjp(rule)
 
     def batch(self, rule: Rule) -> Rule:
@@ -252,7 +255,7 @@ class Composite(Definition[Result]):
     """An op that is defined in other ops."""
 
     edition = 0  # Raising it has the definition traced again.
-    shortcut_rule: Callable[..., Value] | None = None
+    shortcut_rule: Callable[..., Any] | None = None
 
     def shortcut(self, rule: Rule) -> Rule:
         """`rule(op, *operands)` gives the result sooner on a CPU. Nothing differentiates it."""

@@ -9,7 +9,7 @@ from opweave.dialect.core.nodes import Block, Op, Value, library
 from opweave.dialect.core.scalar import Index, Scalar
 from opweave.dialect.core.types import Type
 from opweave.dims import Size
-from opweave.dtypes import DType, compute_dtype
+from opweave.dtypes import COMPLEX, DType, compute_dtype
 from opweave.errors import DTypeError, ShapeError
 
 
@@ -53,6 +53,8 @@ class Elementwise(Definition[Value]):
         self.jvp(self._push)
         self.vjp(self._pull)
         self.batch(lambda op, *operands: op.again(*operands))
+        self.complex_rule: Callable[..., Value] | None = None
+        self._is_holomorphic = False
         self._result_dtypes: dict[Any, DType] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Value:
@@ -62,6 +64,26 @@ class Elementwise(Definition[Value]):
             if wide:  # Python scalars combine into another one.
                 return promotion.weaken(super().__call__(*wide, **kwargs))
         return super().__call__(*args, **kwargs)
+
+    def on_complex(self, rule: Rule, holomorphic: bool = True) -> Rule:
+        """`rule(*operands)` gives the result for complex numbers, by way of their parts.
+
+        A holomorphic op stays in the IR and keeps its derivatives. Any other becomes its rule.
+        """
+        self.complex_rule, self._is_holomorphic = rule, holomorphic
+        return rule
+
+    def emit(
+        self,
+        operands: Sequence[Value],
+        attrs: dict[str, Any],
+        regions: Sequence[Block] = (),
+        types: Sequence[Type] | None = None,
+    ) -> tuple[Value, ...]:
+        if self.complex_rule and not self._is_holomorphic and types is None:
+            if any(dtype in COMPLEX for dtype in (*(x.dtype for x in operands), *attrs.values())):
+                return (self.complex_rule(*operands, **attrs),)
+        return super().emit(operands, attrs, regions, types)
 
     def compute(self, args: Sequence[Scalar], attrs: dict[str, Any]) -> Scalar:
         half = args[-1].dtype if args[-1].dtype.is_half() and not self.exact else None
@@ -78,10 +100,12 @@ class Elementwise(Definition[Value]):
             raise ShapeError(f"needs operands of one shape, not {[x.type for x in operands]}")
         key = (*(x.dtype for x in operands), *attrs.values())
         if key not in self._result_dtypes:
-            promotion.check_dtype(last, self.dtypes)
+            promotion.check_dtype(last, {*self.dtypes, *(COMPLEX if self._is_holomorphic else ())})
             same = operands[1:] if self.prepare is _where_operands else operands
             if any(x.dtype is not last.dtype for x in same):
                 raise DTypeError(f"needs operands of one dtype, not {[x.type for x in same]}")
+            if last.dtype.is_complex():
+                return [last.type]
             samples = [scalar.load(scalar.Memory(x.dtype, ()), ()) for x in operands]
             self._result_dtypes[key] = self.compute(samples, attrs).dtype
         dtype = self._result_dtypes[key]
@@ -118,7 +142,7 @@ class Elementwise(Definition[Value]):
     def _pull(self, op: Op, g: Value) -> list[Value | None]:
         return [
             self._scaled(op, position, g, x.dtype)
-            if position in self.partials and x.dtype.is_float()
+            if position in self.partials and x.dtype.is_inexact()
             else None
             for position, x in enumerate(op.operands)
         ]

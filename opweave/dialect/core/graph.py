@@ -47,6 +47,7 @@ class _Scope(threading.local):
         self.device = CPU
         self.recorder: Any = None  # What turns captured arrays into weights, while tracing.
         self.derivatives = 0  # How many are being taken of the code that is running.
+        self.finds_nans = False  # Whether graphs stop at the first op that makes a NaN.
         self.in_pattern = False  # Whether ops describe what to look for, and emit nothing.
         self.static_windows = False  # In a loop or a transform, where `x[i : i + 2]` has length 2.
 
@@ -74,6 +75,15 @@ def at(op: Op) -> Any:
     """A context in which new ops take the line and the device of `op`."""
     values = op.results or op.operands
     return changed(source=op.source, device=values[0].device if values else scope.device)
+
+
+def at_derivative(op: Op) -> Any:
+    """`at`, for the ops of a derivative. In a search for NaNs, their line says so."""
+    source = op.source
+    if source and scope.finds_nans:
+        within = f"the derivative of {op.definition.name}, in {source.function}"
+        source = source._replace(function=within)
+    return changed(source=source, device=op.results[0].device)
 
 
 def isolated(

@@ -179,6 +179,7 @@ class Value:
     max, min = op_method("reduce_max"), op_method("reduce_min")
     mean, sum = op_method("mean"), op_method("sum")
     permute, transpose = op_method("permute"), op_method("transpose")
+    real, imag = property(op_method("real")), property(op_method("imag"))
     print, to = op_method("print"), op_method("transfer_to")
     stdev, var = op_method("stdev_method"), op_method("var_method")
 
@@ -190,6 +191,7 @@ class OpKind(abc.ABC):
     effect: str  # "read", "write", "allocate", "check", "communicate" or none.
     computes_scalars = False  # Whether it does arithmetic on each element.
     keeps_splats = False  # Whether a tensor that holds one number gives such a tensor.
+    is_linear = False  # In its inexact operands, with real coefficients.
     element_rule: Callable[..., Any] | None = None
     jvp_rule: Callable[..., Any] | None = None
     vjp_rule: Callable[..., Any] | None = None

@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import optree
 
-from opweave import dims, dtypes
+from opweave import dims, dtypes, trees
 from opweave.devices import DeviceRef
 from opweave.dialect.core import graph, python_floats
 from opweave.dialect.core.nodes import Twin, Value, library
@@ -23,7 +22,7 @@ from opweave.runtime.call.convention import is_python_scalar
 
 Result = TypeVar("Result")
 
-_SCALARS = (bool, int, float, np.number, np.bool_)
+_SCALARS = (bool, int, float, complex, np.number, np.bool_)
 
 
 def is_weak(x: Any) -> bool:
@@ -47,6 +46,8 @@ def _natural_dtype(x: Any) -> DType:
         return DType.float64 if x.twin else x.dtype
     if isinstance(x, bool | np.bool_):
         return DType.bool
+    if isinstance(x, complex | np.complexfloating):
+        return DType.complex128
     return DType.int64 if isinstance(x, int | np.integer | Dim) else DType.float64
 
 
@@ -77,7 +78,7 @@ def as_value(x: Any, dtype: DType | None = None) -> Value:
 
 
 def as_values(nest: Any) -> Any:
-    return optree.tree_map(as_value, nest)
+    return trees.map_leaves(as_value, nest)
 
 
 def fitted(x: Value, dtype: DType) -> Value:
@@ -100,7 +101,7 @@ def fitted(x: Value, dtype: DType) -> Value:
 
 def _limits(source: DType, dtype: DType) -> tuple[int, int] | None:
     """The range to check, unless every number fits. Floats round to floats."""
-    if source in (dtype, DType.bool) or (source.is_float() and dtype.is_float()):
+    if source in (dtype, DType.bool) or (source.is_inexact() and dtype.is_inexact()):
         return None
     low, high = dtypes.integer_range(dtype)
     if source.is_float():
@@ -140,9 +141,10 @@ def as_argument(x: Any) -> Value:
 
 def _check_kind(x: Any, dtype: DType) -> None:
     natural = _natural_dtype(x)
-    if natural.is_float() and not dtype.is_float():
+    if natural.is_inexact() > dtype.is_inexact() or natural.is_complex() > dtype.is_complex():
+        kind = "float" if natural.is_float() else "complex number"
         raise DTypeError(
-            f"the float {x} does not fit a tensor of {dtype}", "Convert the tensor with ops.cast."
+            f"the {kind} {x} does not fit a tensor of {dtype}", "Convert the tensor with ops.cast."
         )
 
 
@@ -158,9 +160,14 @@ def promote(*operands: Any) -> list[Value]:
                 is_weak(x) and _natural_dtype(x) is DType.int64 for x in operands
             ):
                 dtype = DType.int64  # True + 1 is 2.
+            if dtype.is_float() and any(
+                is_weak(x) and _natural_dtype(x).is_complex() for x in operands
+            ):
+                are_numbers = all(x.twin for x in strong.values())
+                dtype = DType.complex128 if are_numbers else dtypes.complex_dtype(dtype)
         else:
             found = {as_value(x).dtype for x in operands}
-            dtype = max(found, key=lambda d: (d.is_float(), d.bits), default=DType.float32)
+            dtype = max(found, key=lambda d: (d.is_inexact(), d.bits), default=DType.float32)
         convert = as_number if all(x.twin for x in strong.values()) else as_value
         return [
             library.convert(strong[i], dtype) if i in strong else convert(x, dtype)
@@ -193,7 +200,7 @@ def widened(operands: Sequence[Any], least: DType) -> list[Value] | None:
     """If every operand is a weak scalar, all of them at full precision, and at least `least`."""
     if not all(map(is_weak, operands)) or all(isinstance(x, _SCALARS) for x in operands):
         return None
-    dtype = max(least, *map(_natural_dtype, operands), key=lambda d: (d.is_float(), d.bits))
+    dtype = max(least, *map(_natural_dtype, operands), key=lambda d: (d.is_inexact(), d.bits))
     wide = [as_value(x, dtype) for x in operands]
     # An i64 scalar is its own wide form, and would be taken for weak again.
     return [library.reshape(x, []) if x.is_weak else x for x in wide]
@@ -222,7 +229,7 @@ def assuming_long_axes(
     try:
         return op(*args, **kwargs)
     except ShapeError:
-        leaves, tree = optree.tree_flatten((args, kwargs))
+        leaves, tree = trees.flatten((args, kwargs))
         changed = [*map(settled, leaves)]
         if all(map(operator.is_, leaves, changed)):
             raise
@@ -272,7 +279,11 @@ def dense(tangent: Value | None, like: Value) -> Value:
 _KINDS = {
     dtypes.FLOATS: "floats",
     dtypes.INTEGERS: "integers",
-    dtypes.NUMBERS: "numbers",
+    dtypes.NUMBERS: "real numbers",
+    dtypes.REALS: "real numbers",
+    dtypes.NUMBERS | dtypes.COMPLEX: "numbers",
+    dtypes.FLOATS | dtypes.COMPLEX: "floats or complex numbers",
+    dtypes.COMPLEX: "complex numbers",
     dtypes.BOOLS: "booleans",
 }
 
@@ -280,9 +291,13 @@ _KINDS = {
 def check_dtype(x: Value | TensorType, allowed: Collection[DType], what: str = "") -> None:
     if x.dtype not in allowed:
         kinds = _KINDS.get(frozenset(allowed)) or " or ".join(sorted(map(str, allowed)))
-        raise DTypeError(
-            f"{what or 'the operand'} must hold {kinds}, not {x.dtype}", "Convert it with ops.cast."
+        kinds = kinds if x.dtype.is_complex() else kinds.removeprefix("real ")
+        hint = (
+            "Take ops.real or ops.abs of it."
+            if x.dtype.is_complex()
+            else "Convert it with ops.cast."
         )
+        raise DTypeError(f"{what or 'the operand'} must hold {kinds}, not {x.dtype}", hint)
 
 
 def check_storable(x: Value, source: Value) -> None:

@@ -11,8 +11,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import optree
-
+from opweave import trees
 from opweave.dialect.core import graph
 from opweave.dialect.core.nodes import Block, Op, OpKind, Twin, Value, library
 from opweave.dtypes import DType
@@ -67,13 +66,13 @@ def as_tensor(x: Value) -> Value:
 
 def split(nest: Any) -> Pair:
     """Values in a form that takes their twins across the edge of a region."""
-    leaves = optree.tree_leaves(nest)
+    leaves = trees.leaves(nest)
     return nest, {i: wide(x) for i, x in enumerate(leaves) if x.twin}
 
 
 def joined(pair: Pair) -> Any:
     """Undoes `split`, on the other side."""
-    leaves = optree.tree_leaves(pair[0])
+    leaves = trees.leaves(pair[0])
     for position, twin in pair[1].items():
         paired(leaves[position], twin)
     return pair[0]
@@ -88,13 +87,13 @@ def emit(
     """Emits an op: on the twins of its operands if it needs them, or else with twins of its own."""
     if regions or not any(x.twin for x in operands):
         return definition.emit(operands, attrs, regions)
-    tensors = {x.dtype for x in operands if x.dtype.is_float() and not x.twin}
+    tensors = {x.dtype for x in operands if x.dtype.is_inexact() and not x.twin}
     states_dtype = "dtype" in attrs or "types" in attrs
     if definition.name == "cast":
         keeps_bits = attrs["dtype"] is DType.float64 or not attrs["dtype"].is_float()
         is_needed = keeps_bits or (attrs["dtype"].is_half() and not operands[0].rank)
     else:
-        is_needed = DType.float64 in tensors and not states_dtype
+        is_needed = bool(tensors & {DType.float64, DType.complex128}) and not states_dtype
     if is_needed:
         return definition.emit([*map(wide, operands)], attrs)
     if tensors or states_dtype or definition.effect:

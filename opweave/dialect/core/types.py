@@ -176,6 +176,7 @@ class BufferType(_ShapedType):
 Type: TypeAlias = TensorType | BufferType
 
 _ELEMENTS = {d: "i1" if d is DType.bool else d.value.replace("u", "ui") for d in DType}
+_ELEMENTS |= {DType.complex64: "complex<f32>", DType.complex128: "complex<f64>"}
 _DTYPES = {text: dtype for dtype, text in _ELEMENTS.items()}
 
 

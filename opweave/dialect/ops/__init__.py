@@ -25,10 +25,13 @@ from opweave.dialect.ops.indexing.scatters import *
 from opweave.dialect.ops.indexing.sorting import *
 from opweave.dialect.ops.indexing.subscripts import *
 from opweave.dialect.ops.linalg.contractions import *
+from opweave.dialect.ops.linalg.einsum import *
 from opweave.dialect.ops.linalg.experts import *
 from opweave.dialect.ops.linalg.fourier import *
 from opweave.dialect.ops.linalg.fourier_rows import *
 from opweave.dialect.ops.math.arithmetic import *
+from opweave.dialect.ops.math.complex_functions import *
+from opweave.dialect.ops.math.complex_numbers import *
 from opweave.dialect.ops.math.elementary import *
 from opweave.dialect.ops.math.formulas import *
 from opweave.dialect.ops.math.logic import *

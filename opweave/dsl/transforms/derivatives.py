@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import optree
 
-from opweave import dims
+from opweave import dims, trees
 from opweave.dialect import ops
 from opweave.dialect.core import graph, promotion, python_floats
 from opweave.dialect.core.definition import named
@@ -53,7 +53,7 @@ def _stage(
 ) -> _Traced:
     args, tree = flatten(tuple(primals))
     for x, (position, *path) in zip(args, tree.paths(), strict=True):
-        if not x.dtype.is_float():
+        if not x.dtype.is_inexact():
             label = nests.label(str(labels[position] if labels else position), path)
             raise DerivativeError(
                 f"argument {label} of {name_of(fun)} is {x.type}, which has no derivative",
@@ -84,7 +84,7 @@ def _leaves_for(tree: optree.PyTreeSpec, given: Any, what: str) -> list[Any]:
         leaves: list[Any] = tree.flatten_up_to(given)
         if not any(isinstance(leaf, tuple | list | dict) for leaf in leaves):
             return leaves
-    found = optree.tree_structure(given)
+    found = trees.structure(given)
     raise ArgumentError(f"the {what}s must be nested as {tree}, not {found}")
 
 
@@ -95,7 +95,7 @@ def _seeds(
     leaves = _leaves_for(tree, given, what)
     seeds: list[Value | None] = []
     for leaf, x in zip(leaves, like, strict=False):
-        seed = promotion.beside_wide(leaf, x) if x.dtype.is_float() and leaf is not None else None
+        seed = promotion.beside_wide(leaf, x) if x.dtype.is_inexact() and leaf is not None else None
         wanted = x.tensor_type.cast(DType.float64) if x.twin else x.tensor_type
         if seed is not None and seed.type != wanted:
             error = DTypeError if seed.shape == x.shape else ShapeError
@@ -138,18 +138,20 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     def backward(args: Any, cotangents: Sequence[Value]) -> Any:
         result, pull, _ = _vjp(fun, args, has_aux, is_repeat=True)
         seeds = iter(cotangents)
-        return pull(optree.tree_map(lambda y: next(seeds) if y.dtype.is_float() else None, result))
+        return pull(
+            trees.map_leaves(lambda y: next(seeds) if y.dtype.is_inexact() else None, result)
+        )
 
     def pullback(cotangent: Any) -> Any:
         given = _leaves_for(tree, cotangent, "cotangent")
         return compiled(
-            optree.tree_map(_copy, kept), [_or_zeros(given[i], leaves[i]) for i in floats]
+            trees.map_leaves(_copy, kept), [_or_zeros(given[i], leaves[i]) for i in floats]
         )
 
-    kept = optree.tree_map(_copy, primals)
+    kept = trees.map_leaves(_copy, primals)
     output, aux = graphs.graph(lambda args: _vjp(fun, args, has_aux)[::2])(primals)
-    leaves, tree = optree.tree_flatten(output)
-    floats = [i for i, y in enumerate(leaves) if DType.from_numpy(y.dtype).is_float()]
+    leaves, tree = trees.flatten(output)
+    floats = [i for i, y in enumerate(leaves) if DType.from_numpy(y.dtype).is_inexact()]
     # Compiled now, while whatever `fun` closes over still has the values that it had above.
     compiled = graphs.graph(backward).compile(kept, [leaves[i] for i in floats])
     return (output, pullback, aux)[: 2 + has_aux]
@@ -227,7 +229,7 @@ def value_and_grad(
         chosen, primals, positions = _partial(fun, argnums, args, kwargs)
         loss, pullback, aux = _vjp(chosen, primals, has_aux, positions)
         if not isinstance(loss, Value) or loss.rank or not loss.dtype.is_float():
-            found = optree.tree_map(lambda x: x.type, loss)
+            found = trees.map_leaves(lambda x: x.type, loss)
             several = "If the second result is auxiliary, pass has_aux=True."
             reduce = "Reductions keep their axes, so write ops.reshape(ops.sum(x, axis=None), [])."
             hint = several if not isinstance(loss, Value) else reduce * bool(loss.rank)
@@ -267,7 +269,7 @@ def _over_basis(linear: Function, leaves: Sequence[Value]) -> tuple[list[Any], A
     stacked, shared = vmap(linear, out_axes=(0, None), axis_size=count)(basis)
 
     def block(x: Value, at: Size, n: Size) -> Any:
-        return optree.tree_map(
+        return trees.map_leaves(
             lambda y: ops.reshape(ops.narrow(y, 0, at, n), [*x.shape, *y.shape[1:]]), stacked
         )
 
@@ -298,6 +300,11 @@ def jacfwd(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = Fals
     def jacobian(*args: Any, **kwargs: Any) -> Any:
         chosen, primals, _ = _partial(fun, argnums, args, kwargs)
         leaves, tree = flatten(tuple(primals))
+        if refused := [x.type for x in leaves if x.dtype.is_complex()]:
+            raise DerivativeError(
+                f"jacfwd needs real arguments, but {name_of(fun)} gets {refused[0]}",
+                "Pass the real and the imaginary part on their own.",
+            )
 
         def column(units: Sequence[Value]) -> Any:
             output, *rest = jvp(chosen, tree.unflatten(leaves), tree.unflatten(units), has_aux)
@@ -311,7 +318,7 @@ def jacfwd(fun: Function, argnums: int | Sequence[int] = 0, has_aux: bool = Fals
             return _per_argnums(argnums, tree.unflatten(moved))
 
         blocks, (output, aux) = _over_basis(column, leaves)
-        found = optree.tree_map(joined, output, *blocks)
+        found = trees.map_leaves(joined, output, *blocks)
         return (found, *aux) if has_aux else found
 
     return anywhere(jacobian, fun)

@@ -1,20 +1,20 @@
-"""Telling reverse mode how to treat a function: `custom_vjp` and `checkpoint`."""
+"""Telling derivatives how to treat a function: `custom_jvp`, `custom_vjp` and `checkpoint`."""
 
+import abc
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import optree
-
+from opweave import trees
 from opweave.dialect import ops
 from opweave.dialect.core import graph, promotion, python_floats
 from opweave.dialect.core.graph import scope
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.core.promotion import as_values
 from opweave.dsl.tracing import trace_block
-from opweave.dsl.transforms.staging import anywhere, flatten, name_of
+from opweave.dsl.transforms.staging import anywhere, name_of
 from opweave.errors import ArgumentError, DerivativeError
 from opweave.runtime.call.convention import is_python_scalar
 
@@ -45,14 +45,141 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
-class CustomVJP:
-    """A function with its own reverse-mode rule, which `defvjp` gives."""
+class _Call:
+    """One call of a function that has a rule of its own, with the function traced.
+
+    Python numbers stay as they are, and so keep taking the dtype of what they meet.
+    """
+
+    def __init__(
+        self, fun: Callable[..., Any], bound: inspect.BoundArguments, nondiff: Sequence[int]
+    ) -> None:
+        self.args, self.keywords, self.nondiff = bound.args, bound.kwargs, nondiff
+        self.fixed = [self.args[i] for i in nondiff]
+        self.every, self.tree = trees.flatten(
+            tuple(x for i, x in enumerate(self.args) if i not in nondiff)
+        )
+        self.given = {
+            i: promotion.as_value(x) for i, x in enumerate(self.every) if not is_python_scalar(x)
+        }
+        self.operands = [*map(python_floats.wide, self.given.values())]
+        self.types = [x.tensor.type for x in self.operands]
+        self.outputs: list[Value] = []  # As the function gives them. Python floats leave as f64.
+
+        def primal(*leaves: Value) -> Any:
+            self.outputs.extend(trees.leaves(returned := as_values(self.apply(fun, leaves))))
+            return trees.map_leaves(python_floats.wide, returned)
+
+        self.body, self.results = trace_block(primal, self.types)
+
+    def nested(self, leaves: Sequence[Value], numbers: Sequence[Any]) -> Any:
+        """The arguments that are differentiated, from one value for each operand."""
+        found = map(python_floats.like, self.given.values(), leaves)
+        replaced = dict(zip(self.given, found, strict=True))
+        return self.tree.unflatten([replaced.get(i, x) for i, x in enumerate(numbers)])
+
+    def apply(self, function: Callable[..., Any], leaves: Sequence[Value]) -> Any:
+        rest = iter(self.nested(leaves, self.every))
+        args = (x if i in self.nondiff else next(rest) for i, x in enumerate(self.args))
+        return function(*args, **self.keywords)
+
+    def like_outputs(self, nest: Any, rule: str) -> list[Value]:
+        """What a rule gives in the place of each output."""
+        leaves, found = trees.flatten(nest)
+        if found.paths() != self.results.paths():
+            raise ArgumentError(f"{rule} gives {found}, not {self.results}")
+        return [*map(promotion.beside_wide, leaves, self.outputs)]
+
+    def finish(self, results: Sequence[Value]) -> Any:
+        return self.results.unflatten([*map(python_floats.like, self.outputs, results)])
+
+
+class _Overridden(abc.ABC):
+    """A function with a derivative rule of its own."""
+
+    mode: str
 
     def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._name, self._nondiff = fun, name_of(fun), sorted(nondiff_argnums)
-        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+        self._rules: tuple[Callable[..., Any], ...] = ()
         self._compiled = anywhere(lambda *args, **kwargs: fun(*args, **kwargs), fun)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not scope.blocks:
+            return self._compiled(*args, **kwargs)
+        if not self._rules and scope.derivatives:
+            raise DerivativeError(
+                f"the custom_{self.mode} function {self._name} has no rule",
+                f"Call its def{self.mode}.",
+            )
+        # A rule often calls its own function, and each derivative that is taken uses one level.
+        if not self._rules or _nesting.rules > scope.derivatives:
+            return self._fun(*args, **kwargs)
+        bound = inspect.signature(self._fun).bind(*args, **kwargs)
+        bound.apply_defaults()
+        with graph.changed(static_windows=True):
+            call = _Call(self._fun, bound, self._nondiff)
+            with graph.with_fields(_nesting, {"rules": _nesting.rules + 1}):
+                return call.finish(self._emit(call, *self._rules))
+
+    @abc.abstractmethod
+    def _emit(self, call: _Call, *rules: Callable[..., Any]) -> list[Value]: ...
+
+    def _pair(self, returned: Any, rule: str, second: str) -> Sequence[Any]:
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise ArgumentError(f"{rule} must return (output, {second})")
+        return returned
+
+
+class CustomJVP(_Overridden):
+    """A function with its own forward-mode rule, which `defjvp` gives."""
+
+    mode = "jvp"
+
+    def defjvp(self, rule: Callable[..., Any]) -> Callable[..., Any]:
+        """`rule(*nondiff_args, primals, tangents)` gives `(output, tangent)`.
+
+        The tangent must be linear in `tangents`.
+        """
+        self._rules = (rule,)
+        return rule
+
+    def defjvps(self, *rules: Callable[..., Any] | None) -> None:
+        """One `rule(tangent, output, *primals)` for each argument, or None for a constant one."""
+
+        def summed(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            output, pairs = self(*primals), zip(rules, tangents, strict=True)
+            terms = [rule(tangent, output, *primals) for rule, tangent in pairs if rule]
+            return output, trees.map_leaves(
+                lambda y, *ts: sum(ts, ops.zeros_like(y)), output, *terms
+            )
+
+        self.defjvp(summed)
+
+    def _emit(self, call: _Call, *rules: Callable[..., Any]) -> list[Value]:
+        count, name = len(call.types), f"the rule of {self._name}"
+
+        def rule(*values: Value) -> list[Value]:
+            primals, rest = values[:count], iter(values[count:])
+            tangents = [next(rest) if x.dtype.is_inexact() else ops.zeros_like(x) for x in primals]
+            nests = call.nested(primals, call.every), call.nested(tangents, [0.0] * len(call.every))
+            output, tangent = self._pair(rules[0](*call.fixed, *nests), name, "tangent")
+            pairs = zip(call.like_outputs(tangent, name), call.outputs, strict=True)
+            return [
+                *call.like_outputs(output, name),
+                *(t for t, y in pairs if y.dtype.is_inexact()),
+            ]
+
+        floats = [type_ for type_ in call.types if type_.dtype.is_inexact()]
+        block = graph.build([*call.types, *floats], rule)
+        return ops.custom_jvp(call.operands, call.body, block, self._name)
+
+
+class CustomVJP(_Overridden):
+    """A function with its own reverse-mode rule, which `defvjp` gives."""
+
+    mode = "vjp"
 
     def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """`fwd(*args)` gives `(output, residuals)`. `bwd(*nondiff_args, residuals, cotangent)`
@@ -60,68 +187,15 @@ class CustomVJP:
         """
         self._rules = fwd, bwd
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not scope.blocks:
-            return self._compiled(*args, **kwargs)
-        if self._rules is None and scope.derivatives:
-            raise DerivativeError(
-                f"the custom_vjp function {self._name} has no rule", "Call its defvjp."
-            )
-        # A rule often calls its own function, and each derivative that is taken uses one level.
-        if self._rules is None or _nesting.rules > scope.derivatives:
-            return self._fun(*args, **kwargs)
-        bound = inspect.signature(self._fun).bind(*args, **kwargs)
-        bound.apply_defaults()
-        fwd, bwd = self._rules
-        fun, fwd = (functools.partial(f, **bound.kwargs) for f in (self._fun, fwd))
-        with graph.changed(static_windows=True):
-            return self._emit(bound.args, fun, fwd, bwd)
-
-    def _emit(
-        self,
-        args: Sequence[Any],
-        fun: Callable[..., Any],
-        fwd: Callable[..., Any],
-        bwd: Callable[..., Any],
-    ) -> Any:
-        fixed = [args[i] for i in self._nondiff]
-        every, tree = optree.tree_flatten(
-            tuple(x for i, x in enumerate(args) if i not in self._nondiff)
-        )
-        # Python numbers stay as they are, and so keep taking the dtype of what they meet.
-        given = {i: promotion.as_value(x) for i, x in enumerate(every) if not is_python_scalar(x)}
-        values = {i: python_floats.wide(x) for i, x in given.items()}
-        types = [x.tensor.type for x in values.values()]
-
-        def on_leaves(function: Callable[..., Any], leaves: Sequence[Value]) -> Any:
-            replaced = dict(
-                zip(values, map(python_floats.like, given.values(), leaves), strict=True)
-            )
-            rest = iter(tree.unflatten([replaced.get(i, x) for i, x in enumerate(every)]))
-            return function(*(x if i in self._nondiff else next(rest) for i, x in enumerate(args)))
-
-        outputs: list[Value] = []  # As the function gives them. Python floats leave it as f64.
+    def _emit(self, call: _Call, *rules: Callable[..., Any]) -> list[Value]:
+        (fwd, bwd), name = rules, f"the forward rule of {self._name}"
         kept: list[Any] = []
 
-        def primal(*leaves: Value) -> Any:
-            outputs.extend(optree.tree_leaves(returned := as_values(on_leaves(fun, leaves))))
-            return optree.tree_map(python_floats.wide, returned)
-
-        body, results = trace_block(primal, types)
-
         def forward(*leaves: Value) -> list[Value]:
-            pair = on_leaves(fwd, leaves)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise ArgumentError(
-                    f"the forward rule of {self._name} must return (output, residuals)"
-                )
-            if (found := optree.tree_structure(pair[0])).paths() != results.paths():
-                raise ArgumentError(
-                    f"the forward rule of {self._name} gives {found}, not {results}"
-                )
-            kept.extend(optree.tree_flatten(pair[1]))
+            output, saved = self._pair(call.apply(fwd, leaves), name, "residuals")
+            kept.extend(trees.flatten(saved))
             residuals = [python_floats.wide(x) for x in kept[0] if isinstance(x, Value)]
-            return [*map(promotion.beside_wide, flatten(pair[0])[0], outputs), *residuals]
+            return [*call.like_outputs(output, name), *residuals]
 
         def backward(*operands: Value) -> list[Value]:
             rest = iter(operands)
@@ -129,37 +203,38 @@ class CustomVJP:
                 [python_floats.like(x, next(rest)) if isinstance(x, Value) else x for x in kept[0]]
             )
             seeds = [
-                python_floats.like(x, next(rest)) if x.dtype.is_float() else None for x in outputs
+                python_floats.like(x, next(rest)) if x.dtype.is_inexact() else None
+                for x in call.outputs
             ]
-            return self._cotangents(bwd(*fixed, residuals, results.unflatten(seeds)), tree, given)
+            return self._cotangents(
+                bwd(*call.fixed, residuals, call.results.unflatten(seeds)), call
+            )
 
-        _nesting.rules += 1
-        try:
-            first = graph.build(types, forward)
-            floats = [type_ for type_ in body.types if type_.dtype.is_float()]
-            second = graph.build([*first.types[len(body.outputs) :], *floats], backward)
-        finally:
-            _nesting.rules -= 1
-        found = ops.custom_vjp([*values.values()], body, first, second, self._name)
-        return results.unflatten([*map(python_floats.like, outputs, found)])
+        first = graph.build(call.types, forward)
+        floats = [type_ for type_ in call.body.types if type_.dtype.is_inexact()]
+        second = graph.build([*first.types[len(call.outputs) :], *floats], backward)
+        return ops.custom_vjp(call.operands, call.body, first, second, self._name)
 
-    def _cotangents(
-        self, returned: Any, tree: optree.PyTreeSpec, values: dict[int, Value]
-    ) -> list[Value]:
-        if not isinstance(returned, tuple | list) or len(returned) != tree.num_children:
+    def _cotangents(self, returned: Any, call: _Call) -> list[Value]:
+        if not isinstance(returned, tuple | list) or len(returned) != call.tree.num_children:
             raise ArgumentError(
-                f"the backward rule of {self._name} must return {tree.num_children} cotangents"
+                f"the backward rule of {self._name} must return {call.tree.num_children} cotangents"
             )
         leaves: list[Any] = []
-        for part, structure in zip(returned, tree.children(), strict=True):
+        for part, structure in zip(returned, call.tree.children(), strict=True):
             leaves += (
                 [None] * structure.num_leaves if part is None else structure.flatten_up_to(part)
             )
         return [
             promotion.beside_wide(ops.zeros_like(x) if leaves[i] is None else leaves[i], x)
-            for i, x in values.items()
-            if x.dtype.is_float()
+            for i, x in call.given.items()
+            if x.dtype.is_inexact()
         ]
+
+
+def custom_jvp(fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomJVP:
+    """`fun`, with the rule that `.defjvp(rule)` gives. Reverse mode transposes it."""
+    return CustomJVP(fun, nondiff_argnums)
 
 
 def custom_vjp(fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:

@@ -33,7 +33,7 @@ class Retraced(GraphFunction):
             traced = self._trace(*key)
             digests = [weight and weight.digest for weight in traced.weights.values()]
             identity = _spelling(traced.function), traced.results, digests
-            if missed := self._identities.get(key) != identity:
+            if missed := self._identities.get(key) != identity or key not in self._executables:
                 self._executables[key] = self._assemble(traced, form, key[2])
                 self._identities[key] = identity
             self._hits, self._misses = self._hits + (not missed), self._misses + missed

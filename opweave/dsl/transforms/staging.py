@@ -1,12 +1,13 @@
 """What the function transforms share: tracing a function apart, and working outside a graph too."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import optree
 
+from opweave import trees
 from opweave.dialect.core import promotion
 from opweave.dialect.core.graph import changed, scope
 from opweave.dialect.core.nodes import Value
@@ -22,7 +23,7 @@ def differentiating() -> Any:
 
 
 def flatten(tree: Any) -> tuple[list[Value], optree.PyTreeSpec]:
-    leaves, structure = optree.tree_flatten(tree)
+    leaves, structure = trees.flatten(tree)
     return [promotion.as_value(leaf) for leaf in leaves], structure
 
 
@@ -47,7 +48,16 @@ class Staged:
 
 
 def _is_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, float) or hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")
+    return isinstance(leaf, float | complex) or _is_array(leaf)
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")
+
+
+def _is_settings(x: Any) -> bool:
+    """Whether it is a hashable dataclass with no array, which stays a Python value as a whole."""
+    return is_dataclass(x) and isinstance(x, Hashable) and not any(map(_is_array, trees.leaves(x)))
 
 
 def anywhere(traced: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +81,7 @@ def anywhere(traced: Callable[..., Any], original: Callable[..., Any]) -> Callab
     def run(*args: Any, **kwargs: Any) -> Any:
         if scope.blocks:
             return traced(*args, **kwargs)
-        leaves, tree = optree.tree_flatten((args, kwargs))
+        leaves, tree = trees.flatten((args, kwargs), is_leaf=_is_settings)
         tensors = {i: leaf for i, leaf in enumerate(leaves) if _is_tensor(leaf)}
         statics = tuple((i, type(leaf), leaf) for i, leaf in enumerate(leaves) if i not in tensors)
         return specialized(tensors, tree, statics) if statics else compiled(*args, **kwargs)

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import optree
-
-from opweave import dims
+from opweave import dims, trees
 from opweave.dialect import ops
 from opweave.dialect.core import python_floats
 from opweave.dialect.core.definition import named
@@ -25,7 +23,7 @@ def _axes_for(axes: Any, tree: Any, what: str) -> list[Any]:
         return spread_prefix(axes, tree)
     except ValueError:
         raise ArgumentError(
-            f"{what} is {axes}, which does not fit {optree.tree_structure(tree)}"
+            f"{what} is {axes}, which does not fit {trees.structure(tree)}"
         ) from None
 
 
@@ -63,14 +61,14 @@ def vmap(
     name_of(fun)
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        leaves, tree = optree.tree_flatten((args, kwargs))
+        leaves, tree = trees.flatten((args, kwargs))
         with named("vmap"):
             every = _axes_for(in_axes, args, "in_axes") + _axes_for(0, kwargs, "in_axes")
             chosen = [i for i, axis in enumerate(every) if axis is not None]
             values, _ = flatten([leaves[i] for i in chosen])
             axes = [normalize_axis(every[i], x.rank) for i, x in zip(chosen, values, strict=True)]
             size = _batch_size(values, axes, axis_size)
-        values, given = optree.tree_flatten(pair := python_floats.split(values))
+        values, given = trees.flatten(pair := python_floats.split(values))
         axes += [axes[i] for i in pair[1]]
 
         def one_lane(*lane: Value) -> Any:

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from opweave import dsl
 from opweave.dsl import DType
 
-DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType if not dtype.is_complex()}
 # A complex tensor is traced as a real one, with a last axis of (real, imaginary).
 COMPLEX = {torch.complex64: DType.float32, torch.complex128: DType.float64}
 _CPU, _DLPACK_CUDA = torch.device("cpu"), torch.utils.dlpack.DLDeviceType.kDLCUDA

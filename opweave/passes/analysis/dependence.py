@@ -18,7 +18,7 @@ def depends(block: Block, sources: Iterable[Value], smoothly: bool = False) -> s
     reached = set(sources)
 
     def add(values: Iterable[Value]) -> None:
-        reached.update(x for x in values if not smoothly or x.dtype.is_float())
+        reached.update(x for x in values if not smoothly or x.dtype.is_inexact())
 
     def follow(sources: Iterable[Value], targets: Iterable[Value]) -> None:
         add([target for source, target in zip(sources, targets, strict=True) if source in reached])
@@ -54,8 +54,8 @@ def depends(block: Block, sources: Iterable[Value], smoothly: bool = False) -> s
 
 def influences(block: Block, outputs: Iterable[Value]) -> set[Value]:
     """The values in or captured by `block` in which `outputs` may have a derivative."""
-    reached = {x for x in outputs if x.dtype.is_float()}
+    reached = {x for x in outputs if x.dtype.is_inexact()}
     for op in reversed(block.ops):
         if any(x in reached for x in (*op.results, *(x for x in op.operands if x.is_buffer))):
-            reached.update(x for x in _differentiable_inputs(op) if x.dtype.is_float())
+            reached.update(x for x in _differentiable_inputs(op) if x.dtype.is_inexact())
     return reached

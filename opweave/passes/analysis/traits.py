@@ -5,7 +5,15 @@ from opweave.dialect.core.combiners import Combiner
 from opweave.dialect.core.nodes import Op, OpKind, Value
 
 # These name their operand's memory anew, and so need no kernel even when they must be stored.
-ALIASES = (ops.reshape_op, ops.rebind_op, ops.transfer_to, ops.barrier, ops.as_words)
+ALIASES = (
+    ops.reshape_op,
+    ops.rebind_op,
+    ops.transfer_to,
+    ops.barrier,
+    ops.as_words,
+    ops.as_pairs,
+    ops.as_complex,
+)
 VIEWS = (*ALIASES[:3], ops.permute, ops.broadcast_op, ops.slice_op, ops.dynamic_slice, ops.windows)
 IN_PLACE = (ops.update_slice, ops.put, ops.recurrence)  # They change their first operand.
 CHECKED = (ops.take, ops.dynamic_slice, ops.update_slice, ops.put)  # An index may be out of range.
@@ -15,6 +23,7 @@ REDUCTIONS: dict[OpKind, Combiner] = {
     ops.reduce_min: Combiner.MIN,
     ops.reduce_product: Combiner.MUL,
 }
+CUSTOM_RULES = (ops.custom_jvp, ops.custom_vjp)
 FREE_COST = 24
 MOST_SELECTED = 2  # Of the operands of a concat that other ops may fuse with.
 

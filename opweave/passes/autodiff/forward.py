@@ -54,6 +54,8 @@ class _Pusher(Cloner):
         definition = op.definition
         if definition is ops.custom_vjp:
             return self._by_transposing(op, operands, tangents)
+        if definition is ops.custom_jvp:
+            return self._by_custom_rule(op, operands, tangents)
         if definition in (ops.cond_op, ops.checkpoint, ops.while_op):
             return self._with_regions(op, operands, tangents, flags)
         if definition in (ops.call_op, ops.tiled):
@@ -62,7 +64,8 @@ class _Pusher(Cloner):
             results = self.copy(op, operands)
             if all(tangent is None for tangent in tangents):
                 return results, [None] * len(results)
-            found = definition.jvp_rule(scope.blocks[-1].ops[-1], *tangents)
+            with graph.at_derivative(made := scope.blocks[-1].ops[-1]):
+                found = definition.jvp_rule(made, *tangents)
             if found is not NotImplemented:
                 return results, found if isinstance(found, list | tuple) else [found]
             del scope.blocks[-1].ops[scope.blocks[-1].ops.index(results[0].op) :]  # type: ignore[arg-type]
@@ -106,6 +109,14 @@ class _Pusher(Cloner):
         results = op.definition.emit([*operands, *extra], op.attrs, [*map(doubled, op.regions)])
         return results[:count], spread(results[count:])
 
+    def _by_custom_rule(self, op: Op, operands: list[Value], tangents: Tangents) -> Pushed:
+        check_captures(op, {x for x in op.captures if self.tangents.get(x) is not None})
+        pairs, count = zip(tangents, operands, strict=True), len(op.results)
+        given = [dense(t, x) for t, x in pairs if x.dtype.is_inexact()]
+        outputs = Replay(self.values, is_repeat=False).inline(op.regions[1], [*operands, *given])
+        found = iter(outputs[count:])
+        return outputs[:count], [next(found) if x.dtype.is_inexact() else None for x in op.results]
+
     def _by_transposing(self, op: Op, operands: list[Value], tangents: Tangents) -> Pushed:
         """A backward rule is linear in its cotangents, so its own VJP is the JVP."""
         check_captures(op, {x for x in op.captures if self.tangents.get(x) is not None})
@@ -116,10 +127,10 @@ class _Pusher(Cloner):
         run = Linearization(self.values, cotangents, is_repeat=True)
         run.forward(backward, [*residuals, *map(ops.zeros_like, cotangents)])
         found = run.backward(
-            backward, [t for t, x in zip(tangents, operands, strict=True) if x.dtype.is_float()]
+            backward, [t for t, x in zip(tangents, operands, strict=True) if x.dtype.is_inexact()]
         )
         floats = iter(cotangents)
-        return results, [found.get(next(floats)) if x.dtype.is_float() else None for x in results]
+        return results, [found.get(next(floats)) if x.dtype.is_inexact() else None for x in results]
 
 
 def push(

@@ -22,7 +22,7 @@ def prepare(block: Block) -> Pure:
 
 
 def _positions(function: Function, argnums: Sequence[int]) -> list[int]:
-    floats = [i for i, x in enumerate(function.inputs) if x.dtype.is_float()]
+    floats = [i for i, x in enumerate(function.inputs) if x.dtype.is_inexact()]
     for number in (number for number in argnums if number not in floats):
         raise DerivativeError(f"@{function.name} has no float argument {number}")
     return list(argnums) or floats
@@ -38,7 +38,7 @@ def autodiff(
     each chosen argument. It gives the results, and then their derivatives.
     """
     wrt, old, count = _positions(function, argnums), function.body, len(function.inputs)
-    floats = [i for i, x in enumerate(old.outputs) if x.dtype.is_float()]
+    floats = [i for i, x in enumerate(old.outputs) if x.dtype.is_inexact()]
     seeded = [old.outputs[i] for i in floats] if mode == "reverse" else [old.args[i] for i in wrt]
 
     def body(*values: Value) -> Sequence[Value]:

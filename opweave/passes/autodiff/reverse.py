@@ -5,6 +5,7 @@ and so is a loop's body, from the state that `loops` saves.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from opweave.dialect import ops
 from opweave.dialect.core import graph
@@ -22,8 +23,9 @@ from opweave.passes.autodiff.trail import Pullback, Trail
 def check_captures(op: Op, varied: set[Value]) -> None:
     if any(x in varied for x in op.captures):
         raise DerivativeError(
-            f"the custom_vjp function {op.name} captures a value that is being differentiated",
-            "Pass it as an argument, so that the backward rule can give its cotangent.",
+            f"the {op.definition.name} function {op.name} captures a value that is being "
+            "differentiated",
+            "Pass it as an argument, so that the rule can account for it.",
             op.source,
         )
 
@@ -39,13 +41,15 @@ class Linearization(Trail):
             [x for x in dict.fromkeys(op.inputs) if x in self.varied],
         )
         if definition in (ops.call_op, ops.tiled) or (
-            isinstance(definition, Composite) and not definition.vjp_rule
+            isinstance(definition, Composite) and not (definition.vjp_rule or definition.jvp_rule)
         ):
             results, pullback = self._through(op, operands, active, self.is_repeat)
         elif definition is ops.while_op:
             results, pullback = loops.linearize_loop(self, op, operands)
         elif definition is ops.custom_vjp:
             results, pullback = self._by_custom_rule(op, operands)
+        elif definition is ops.custom_jvp:
+            results, pullback = self._by_custom_tangents(op, operands)
         elif definition is ops.cond_op:
             results, pullback = (
                 self.plain().visit(op, operands),
@@ -77,7 +81,7 @@ class Linearization(Trail):
         self, op: Op, made: Op, active: list[Value], given: Tangents
     ) -> Iterable[tuple[Value, Value | None]]:
         rule = op.definition.vjp_rule
-        found = rule(made, *given) if rule else NotImplemented
+        found = rule(made, *given) if rule else self._transposed_jvp(op, made, given)
         if found is not NotImplemented:
             return zip(op.operands, found, strict=True)
         if isinstance(op.definition, Composite):
@@ -89,6 +93,24 @@ class Linearization(Trail):
             if "callback" in o.definition.name and set(o.operands) & set(op.operands)
         )
         raise no_rule(next(writers, op) if op.definition is ops.buffer_load else op)
+
+    def _transposed_jvp(self, op: Op, made: Op, given: Tangents) -> Any:
+        """A JVP is linear in its tangents, so its own VJP at any point is that of the op."""
+        if (rule := op.definition.jvp_rule) is None:
+            return NotImplemented
+        varied = [i for i, x in enumerate(op.operands) if x in self.varied]
+        primals = [made.operands[i] for i in varied]
+
+        def spread(values: Sequence[Value]) -> list[Value | None]:
+            return [*map(dict(zip(varied, values, strict=True)).get, range(len(op.operands)))]
+
+        def pushed(*tangents: Value) -> list[Value]:
+            found = rule(made, *spread(tangents))
+            return [*map(dense, [found] if isinstance(found, Value) else found, made.results)]
+
+        block = graph.build([x.type for x in primals], pushed)
+        _, pullback = linearize(block, [*map(ops.zeros_like, primals)], range(len(varied)), True)
+        return spread(pullback(given))
 
     def _pull_cond(
         self, op: Op, active: list[Value], given: Tangents
@@ -124,12 +146,30 @@ class Linearization(Trail):
 
         def pullback(given: Tangents) -> Iterable[tuple[Value, Value]]:
             cotangents = [
-                dense(g, x) for g, x in zip(given, results, strict=True) if x.dtype.is_float()
+                dense(g, x) for g, x in zip(given, results, strict=True) if x.dtype.is_inexact()
             ]
             found = Replay(self.values, False).inline(backward, [*residuals, *cotangents])
-            return zip((x for x in op.operands if x.dtype.is_float()), found, strict=True)
+            return zip((x for x in op.operands if x.dtype.is_inexact()), found, strict=True)
 
         return results, pullback
+
+    def _by_custom_tangents(
+        self, op: Op, operands: list[Value]
+    ) -> tuple[Sequence[Value], Pullback]:
+        """The rule runs on tangents of zero, and is transposed in them."""
+        check_captures(op, self.varied)
+        rule, count = op.regions[1], len(op.results)
+        floats = [x for x in op.operands if x.dtype.is_inexact()]
+        tangents = dict(zip(rule.args[len(operands) :], floats, strict=True))
+        run = self.inner([t for t, x in tangents.items() if x in self.varied], self.is_repeat)
+        outputs = run.forward(rule, [*operands, *(ops.zeros_like(self[x]) for x in floats)])
+
+        def pullback(given: Tangents) -> Iterable[tuple[Value, Value | None]]:
+            seeds = [g for g, x in zip(given, op.results, strict=True) if x.dtype.is_inexact()]
+            found = run.backward(rule, [*[None] * count, *seeds])
+            return [(x, found.get(t)) for t, x in tangents.items()]
+
+        return outputs[:count], pullback
 
 
 def linearize(

@@ -81,7 +81,7 @@ class Trail(Replay):
         for op, pullback in reversed(self.trail):
             given = [found.pop(x, None) for x in op.results]
             if any(cotangent is not None for cotangent in given):
-                with graph.at(op):
+                with graph.at_derivative(op):
                     add(pullback(given))
         return found
 

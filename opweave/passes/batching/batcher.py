@@ -17,7 +17,7 @@ from opweave.dims import Size
 from opweave.errors import DerivativeError
 from opweave.passes.analysis.dead_code import prune
 from opweave.passes.analysis.dependence import depends
-from opweave.passes.analysis.traits import CHECKED, REDUCTIONS, can_inline
+from opweave.passes.analysis.traits import CHECKED, CUSTOM_RULES, REDUCTIONS, can_inline
 
 
 class _LanesDifferError(Exception):
@@ -123,7 +123,7 @@ class _Batcher(Cloner):
             return self._mark(
                 op, op.definition.emit([self[x] for x in op.operands], op.attrs, regions), flags
             )
-        if op.definition is not ops.custom_vjp:
+        if op.definition not in CUSTOM_RULES:
             raise _LanesDifferError
         regions = [
             self._region(r, [True] * len(r.args), [True] * len(r.outputs)) for r in op.regions
@@ -145,10 +145,12 @@ class _Batcher(Cloner):
             branch = _Batcher(self.size)
             for x in region.captures():
                 branch.values[x] = self[x]
-                if x.dtype.is_float():  # So that a NaN derivative in the untaken branch stops here.
+                if (
+                    x.dtype.is_inexact()
+                ):  # So that a NaN derivative in the untaken branch stops here.
                     pair = self.lifted(x), ops.stop_gradient(self.lifted(x))
                     branch.values[x] = choose(*(pair if region is op.regions[0] else pair[::-1]))
-                if x.dtype.is_float() or x in self.batched:
+                if x.dtype.is_inexact() or x in self.batched:
                     branch.batched.add(x)
             branch.run(region, [], [])
             sides.append([*map(branch.lifted, region.outputs)])

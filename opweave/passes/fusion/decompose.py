@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opweave import dims
+from opweave import dims, trees
 from opweave.dialect import ops
 from opweave.dialect.core import graph
 from opweave.dialect.core.cloning import Cloner, expansion_of
@@ -11,7 +11,7 @@ from opweave.dialect.core.definition import Composite
 from opweave.dialect.core.graph import Function, producer
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dtypes import DType
-from opweave.passes.analysis.traits import REDUCTIONS, joins_many, lane_side
+from opweave.passes.analysis.traits import CUSTOM_RULES, REDUCTIONS, joins_many, lane_side
 from opweave.passes.registry import function_pass
 from opweave.passes.simplify.folds import folds
 from opweave.passes.simplify.rewriting import rewrite
@@ -35,10 +35,10 @@ class _Decomposer(Cloner):
         if isinstance(definition, Composite):
             if (rule := definition.shortcut_rule) and op.results[0].device.is_cpu():
                 types = [x.type for x in operands]
-                shortcut = graph.build(types, lambda *xs: [rule(op, *xs)])
+                shortcut = graph.build(types, lambda *xs: trees.leaves(rule(op, *xs)))
                 return self.inline(shortcut, operands)
             return self.inline(expansion_of(op), operands)
-        if definition in (ops.call_op, ops.checkpoint, ops.custom_vjp):
+        if definition in (ops.call_op, ops.checkpoint, *CUSTOM_RULES):
             return self.inline(op.regions[0], operands)
         if definition is ops.stop_gradient:
             return operands

@@ -11,6 +11,8 @@ from opweave.dialect.core.cloning import Cloner
 from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.errors import Source
 from opweave.kernel.stages import Kernel
+from opweave.passes.analysis.traits import CUSTOM_RULES
+from opweave.passes.fusion.complex_parts import PARTS, split_complex
 from opweave.passes.fusion.decompose import decompose
 from opweave.passes.fusion.grouping import Group, group_into_kernels, partition
 from opweave.passes.fusion.roots import Roots
@@ -107,7 +109,7 @@ def _is_fused(block: Block) -> bool:
     return all(
         op in hosted
         and not hasattr(op.definition, "expansion")
-        and op.definition not in (ops.call_op, ops.checkpoint, ops.custom_vjp)
+        and op.definition not in (ops.call_op, ops.checkpoint, *CUSTOM_RULES, *PARTS)
         and (op.definition is ops.fusion or all(map(_is_fused, op.regions)))
         for op in block.ops
     )
@@ -117,7 +119,9 @@ def launch_kernels(module: Module) -> Module:
     """The module with a kernel for each `ow.fusion`, and for each op that is in none."""
     launcher = _Launcher({*module.names(), *module.kernels})
     functions = [
-        launcher.function(f if _is_fused(f.body) else group_into_kernels(decompose(f), fuse=False))
+        launcher.function(
+            f if _is_fused(f.body) else group_into_kernels(split_complex(decompose(f)), fuse=False)
+        )
         for f in module.functions
     ]
     return replace(module, functions=functions, kernels=module.kernels | launcher.kernels)

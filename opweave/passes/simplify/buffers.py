@@ -9,6 +9,7 @@ from opweave.dialect.core.cloning import Cloner, expansion_of
 from opweave.dialect.core.definition import Composite
 from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.errors import ArgumentError, DerivativeError
+from opweave.passes.analysis.traits import CUSTOM_RULES
 
 
 def _written(block: Block) -> set[Value]:
@@ -61,10 +62,8 @@ class _Functionalizer(Cloner):
         written = [_written(region) for region in op.regions]
         changed = [self[x] for x in op.captures if any(x in found for found in written)]
         loops = op.definition is ops.while_op
-        if (loops and written[0] & set(op.captures)) or (
-            op.definition is ops.custom_vjp and changed
-        ):
-            where = "a loop's predicate" if loops else "a custom_vjp function"
+        if (loops and written[0] & set(op.captures)) or (op.definition in CUSTOM_RULES and changed):
+            where = "a loop's predicate" if loops else f"a {op.definition.name} function"
             raise DerivativeError(
                 f"cannot transform {where} that stores to a buffer", source=op.source
             )

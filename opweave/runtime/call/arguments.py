@@ -18,7 +18,7 @@ from opweave.runtime.plan import Layout, Plan
 
 def as_array(name: str, leaf: Any) -> Any:
     """An argument as a NumPy array or as a GPU's, without a copy."""
-    if not (hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")):
+    if not (isinstance(leaf, complex) or hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__")):
         raise ArgumentError(
             f"the argument {name} is a {type(leaf).__name__}, not an array or a number",
             "To pass it as a Python value, name it in static_argnames.",
@@ -134,7 +134,7 @@ class Expected:
         is_of_kind = isinstance(number, bool if dtype is DType.bool else int)
         low, high = integer_range(dtype)
         fits = isinstance(number, float) or low <= number <= high
-        if (dtype.is_float() or is_of_kind) and fits:
+        if (dtype.is_inexact() or is_of_kind) and fits:
             return np.array(number, dtype.to_numpy())
         raise DTypeError(
             f"{self.convention.name}: the argument {label} is {number}, which does not fit {dtype}"

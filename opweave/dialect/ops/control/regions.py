@@ -3,15 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import optree
-
+from opweave import trees
 from opweave.dialect.core.definition import primitive
 from opweave.dialect.core.nodes import Block, Value
 from opweave.dialect.core.parameters import DimParameter
 from opweave.dialect.core.types import Shape, TensorType, Type
 from opweave.errors import ArgumentError, ShapeError
 
-__all__ = ["barrier", "call", "call_op", "checkpoint", "custom_vjp", "fusion", "launch", "tiled"]
+__all__ = [
+    "barrier", "call", "call_op", "checkpoint", "custom_jvp", "custom_vjp", "fusion", "launch",
+    "tiled",
+]  # fmt: skip
 
 
 def _applied(region: Block, args: Sequence[Value]) -> list[Type]:
@@ -34,7 +36,7 @@ def call(graph: Callable[..., Any], *args: Any, prefix: str = "") -> list[Value]
     """
     if not hasattr(graph, "_call_traced"):
         raise ArgumentError(f"call: expected a graph, got {graph!r}", "Wrap it in dsl.graph.")
-    return list(optree.tree_leaves(graph._call_traced(args, {}, prefix)))
+    return list(trees.leaves(graph._call_traced(args, {}, prefix)))
 
 
 @primitive()
@@ -53,15 +55,28 @@ def custom_vjp(
     for each float result, and gives one for each float argument.
     """
     results, both = _applied(body, args), _applied(forward, args)
-    floats = [t for t in results if t.dtype.is_float()]
+    floats = [t for t in results if t.dtype.is_inexact()]
     if both[: len(results)] != results:
         raise ShapeError(
             f"the forward rule gives {both[: len(results)]}, but {name} gives {results}"
         )
     if [x.type for x in backward.args] != both[len(results) :] + floats:
         raise ShapeError("the backward rule must take the residuals and the cotangents")
-    if backward.types != (wanted := [x.type for x in args if x.dtype.is_float()]):
+    if backward.types != (wanted := [x.type for x in args if x.dtype.is_inexact()]):
         raise ShapeError(f"the backward rule of {name} gives {backward.types}, not {wanted}")
+    return results
+
+
+@primitive()
+def custom_jvp(args: Sequence[Value], body: Block, rule: Block, name: str = "") -> list[Type]:
+    """A region with its own forward-mode rule.
+
+    `rule` takes the arguments and a tangent for each float one. It gives the same of the results.
+    """
+    results = _applied(body, args)
+    given = _applied(rule, [*args, *(x for x in args if x.dtype.is_inexact())])
+    if given != (wanted := results + [t for t in results if t.dtype.is_inexact()]):
+        raise ShapeError(f"the rule of {name} gives {given}, not {wanted}")
     return results
 
 

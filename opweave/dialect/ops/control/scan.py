@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import optree
-
+from opweave import trees
 from opweave.dialect.core import graph, promotion, python_floats
 from opweave.dialect.core.cloning import Cloner
 from opweave.dialect.core.definition import named
@@ -41,8 +40,8 @@ def scan(
 
     Returns the last carry and the stacked `y`s. All may be nested containers, as in JAX.
     """
-    given, carry_tree = optree.tree_flatten(init)
-    inputs, input_tree = optree.tree_flatten(promotion.as_values(xs))
+    given, carry_tree = trees.flatten(init)
+    inputs, input_tree = trees.flatten(promotion.as_values(xs))
     trips, output_trees = _length(inputs, length), []
 
     def traced(at: Value, *carries: Value) -> tuple[list[Any], list[Value]]:
@@ -50,10 +49,10 @@ def scan(
         result = f(carry_tree.unflatten(carries), rows)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError("scan: the function must return a pair, (carry, y)")
-        after, tree = optree.tree_flatten(result[0])
+        after, tree = trees.flatten(result[0])
         if tree.paths() != carry_tree.paths():
             raise ArgumentError(f"scan: the carry changes from {carry_tree} to {tree}")
-        ys, y_tree = optree.tree_flatten(python_floats.split(promotion.as_values(result[1])))
+        ys, y_tree = trees.flatten(python_floats.split(promotion.as_values(result[1])))
         output_trees.append(y_tree)
         return after, ys
 

@@ -4,8 +4,9 @@ import difflib
 import functools
 import inspect
 import json
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ class CustomKernel:
     on_host: bool
     jvp_rule: Callable[..., Any] | None = None
     vjp_rule: Callable[..., Any] | None = None
+    users: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # Compiled graphs.
+
+    @property
+    def module(self) -> str | None:
+        return getattr(self.function, "__module__", None)
 
     def jvp(self, rule: Rule) -> Rule:
         """`rule(inputs, outputs, tangents, **parameters)` gives a tangent for each output."""
@@ -63,10 +69,17 @@ KERNELS: dict[str, CustomKernel] = {}
 
 
 def register(kernel: CustomKernel) -> CustomKernel:
-    # Traced graphs and compiled callbacks refer to a kernel by name, so a name never changes hands.
-    if kernel.name in KERNELS or kernel.name in HOST_FUNCTIONS:
-        raise ArgumentError(f"{kernel.name!r} is registered already", "Choose another name.")
+    """A module may define its kernel again, as a notebook does. No other may take the name."""
+    old = KERNELS.get(kernel.name)
+    if old.module != kernel.module if old else kernel.name in HOST_FUNCTIONS:
+        raise ArgumentError(
+            f"{kernel.name!r} is registered already, by {old.module if old else 'opweave'}",
+            "Choose another name.",
+        )
     KERNELS[kernel.name] = kernel
+    forget_bodies()
+    for user in [*old.users] if old else ():
+        user.forget_code()
     if kernel.on_host:
         HOST_FUNCTIONS[kernel.name] = lambda *arrays, **parameters: kernel.function(
             *arrays, **{name: _decoded(value) for name, value in parameters.items()}
@@ -163,6 +176,12 @@ def forget_bodies() -> None:
     inplace_custom_op.edition += 1
 
 
+def kernels_in(block: Block) -> list[CustomKernel]:
+    return [
+        _find(op.name) for op in block.walk() if op.definition in (custom_op, inplace_custom_op)
+    ]
+
+
 def custom_bodies(block: Block) -> str:
     """What the custom ops in `block` compute. The IR only names them, so a cache key needs this."""
     parts = []
@@ -180,7 +199,7 @@ def _apply_rule(op: Op, mode: str, given: Sequence[Value | None]) -> Any:
         return NotImplemented
     sources, targets = (op.operands, op.results) if forward else (op.results, op.operands)
     dense = tuple(
-        promotion.dense(d, x) if x.dtype.is_float() else None
+        promotion.dense(d, x) if x.dtype.is_inexact() else None
         for d, x in zip(given, sources, strict=True)
     )
     returned = rule(
@@ -194,7 +213,7 @@ def _apply_rule(op: Op, mode: str, given: Sequence[Value | None]) -> Any:
             f"{len(targets)} in all, but returns {returned!r}"
         )
     found = [
-        promotion.as_value(d, x.dtype) if d is not None and x.dtype.is_float() else None
+        promotion.as_value(d, x.dtype) if d is not None and x.dtype.is_inexact() else None
         for d, x in zip(listed, targets, strict=True)
     ]
     for d, x in zip(found, targets, strict=True):

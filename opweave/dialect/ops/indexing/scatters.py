@@ -40,7 +40,7 @@ from opweave.dialect.ops.shape.creation import full, zeros_like
 from opweave.dialect.ops.shape.literals import iota
 from opweave.dialect.ops.shape.slicing import narrow, pad
 from opweave.dialect.ops.shape.views import along_axis, broadcast_to, flatten, reshape
-from opweave.dtypes import BOOLS, NUMBERS, DType, extremes
+from opweave.dtypes import BOOLS, COMPLEX, NUMBERS, DType, extremes
 from opweave.errors import ArgumentError, ShapeError
 
 __all__ = [
@@ -136,7 +136,7 @@ def scatter(input: Value, updates: Value, indices: Value, axis: Axis = -1) -> Va
 @composite(prepare=_with_updates)
 def scatter_add(input: Value, updates: Value, indices: Value, axis: Axis = -1) -> Value:
     """`input` with each update added where `scatter` would store it. Repeated indices add up."""
-    promotion.check_dtype(input, NUMBERS)
+    promotion.check_dtype(input, NUMBERS | COMPLEX)
     promotion.check_storable(input, updates)
     places = axis_places(input, indices, axis)
     total = _store(widen(input), widen(updates), places, accumulate=True)

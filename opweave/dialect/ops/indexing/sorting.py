@@ -11,7 +11,7 @@ from opweave.dialect.ops.math.logic import bitwise_and, bitwise_not, bitwise_xor
 from opweave.dialect.ops.shape.checks import require
 from opweave.dialect.ops.shape.views import move_axis
 from opweave.dims import Size
-from opweave.dtypes import DType, extremes
+from opweave.dtypes import REALS, DType, extremes
 from opweave.errors import ShapeError
 
 __all__ = ["argsort", "sort", "sort_order", "top_k", "topk"]
@@ -19,6 +19,7 @@ __all__ = ["argsort", "sort", "sort_order", "top_k", "topk"]
 
 def _keys(x: Value) -> Value:
     """i64s that compare as `x` does, with every NaN above infinity and -0.0 equal to 0.0."""
+    promotion.check_dtype(x, REALS)
     if x.dtype is DType.uint64:
         x = bitcast(bitwise_xor(x, 2**63), DType.int64)
     elif x.dtype.is_float():

@@ -12,7 +12,7 @@ from opweave.dialect.core.types import TensorType
 from opweave.dialect.ops.math.arithmetic import convert, widen
 from opweave.dialect.ops.shape.views import reshape, unbatched, unsqueeze
 from opweave.dims import Size
-from opweave.dtypes import NUMBERS, DType
+from opweave.dtypes import COMPLEX, NUMBERS, DType
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 
 __all__ = ["addmm", "bmm", "contract", "letters_of", "linear", "matmul", "mm", "outer"]
@@ -30,7 +30,7 @@ def contract(
     """A two-operand einsum such as `"mk,kn->mn"`.
 
     The operands are converted to the dtype `accumulator`, in which they are multiplied and summed,
-    and which the result has. It is f32, f64 or an integer, and by default that of both operands.
+    and which the result has. It is no 16-bit float, and by default that of both operands.
     Each letter is in at least two of the three places, so that every transpose is a contraction.
     """
     if not re.fullmatch("[a-zA-Z]*,[a-zA-Z]*->[a-zA-Z]*", subscripts):
@@ -41,9 +41,15 @@ def contract(
     if accumulator is None and lhs.dtype is not rhs.dtype:
         raise DTypeError(f"{lhs.type} and {rhs.type} differ in dtype")
     dtype = accumulator or lhs.dtype
-    promotion.check_dtype(lhs.tensor_type.cast(dtype), [d for d in NUMBERS if not d.is_half()])
+    promotion.check_dtype(
+        lhs.tensor_type.cast(dtype), [d for d in NUMBERS | COMPLEX if not d.is_half()]
+    )
     for x in (x for x in (lhs, rhs) if x.dtype is not dtype):
-        if x.dtype.is_float() != dtype.is_float() or x.dtype.bits >= dtype.bits:
+        if (
+            x.dtype.is_float() != dtype.is_float()
+            or dtype.is_complex()
+            or x.dtype.bits >= dtype.bits
+        ):
             raise DTypeError(f"an accumulator of {dtype} is not a wider form of {x.type}")
     sizes: dict[str, Size] = {}
     pairs = [*zip(left, lhs.shape, strict=False), *zip(right, rhs.shape, strict=False)]
@@ -86,7 +92,7 @@ def _(op: Op, *operands: Value) -> Value:
 @composite(prepare=promotion.promote)
 def matmul(lhs: Value, rhs: Value) -> Value:
     """The matrix product, as `np.matmul`: first axes broadcast, and vectors are allowed."""
-    promotion.check_dtype(lhs, NUMBERS)
+    promotion.check_dtype(lhs, NUMBERS | COMPLEX)
     if not lhs.rank or not rhs.rank:
         raise ShapeError(f"cannot multiply {lhs.type} by {rhs.type}", "Use * for a scalar.")
     inner = rhs.shape[-2 if rhs.rank > 1 else 0]

@@ -1,4 +1,4 @@
-"""Fourier transforms of real signals, in O(n log n) for every length.
+"""Fourier transforms, in O(n log n) for every length.
 
 Inside this file, complex rows are one tensor `[2, rows, length]` of real and imaginary parts.
 """
@@ -13,22 +13,24 @@ from opweave.dialect.core import promotion
 from opweave.dialect.core.definition import composite
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.core.parameters import Axis, DimParameter, normalize_axis
-from opweave.dialect.ops.control.flow import while_loop
+from opweave.dialect.ops.control.flow import cond, while_loop
 from opweave.dialect.ops.indexing.gathers import gather
 from opweave.dialect.ops.linalg.contractions import contract
 from opweave.dialect.ops.linalg.fourier_rows import Kind, fourier_rows, has_kernel
 from opweave.dialect.ops.math.arithmetic import cast, convert, minimum, widen
+from opweave.dialect.ops.math.complex_numbers import complex_op, conj
 from opweave.dialect.ops.math.elementary import cos, sqrt
 from opweave.dialect.ops.math.logic import where
 from opweave.dialect.ops.shape.checks import require
+from opweave.dialect.ops.shape.joining import stack
 from opweave.dialect.ops.shape.literals import iota, size
 from opweave.dialect.ops.shape.slicing import narrow, pad
 from opweave.dialect.ops.shape.views import move_axis, reshape, transpose, unsqueeze
 from opweave.dims import Size
-from opweave.dtypes import FLOATS, DType
+from opweave.dtypes import COMPLEX, FLOATS, DType, complex_dtype
 from opweave.errors import ShapeError
 
-__all__ = ["Normalization", "irfft", "rfft"]
+__all__ = ["Normalization", "fft", "ifft", "irfft", "rfft"]
 
 LARGEST_RADIX = 32  # The longest transform that is done as one matrix product.
 
@@ -155,7 +157,12 @@ def _transform(z: Value) -> Value:
     if not isinstance(n, int):
         # No dim can spell a power of two, so the rows get room for the largest it may be.
         period = _next_power_of_two(size(2 * n - 1))
-        return _bluestein(z, 4 * n, period, lambda rows: _stockham(rows, period))
+        return cond(
+            size(n) & size(n - 1) == 0,
+            None,
+            lambda: _stockham(z, size(n)),
+            lambda: _bluestein(z, 4 * n, period, lambda rows: _stockham(rows, period)),
+        )[0]
     if _runs_whole(z, n, "complex"):
         pairs = fourier_rows(reshape(move_axis(z, 0, -1), [z.shape[1], 2 * n]), n, "complex")
         return move_axis(reshape(pairs, [z.shape[1], n, 2]), -1, 0)
@@ -192,6 +199,59 @@ def _as_complex(real: Value) -> Value:
 
 def _check_length(n: Size) -> None:
     require(n - 1, f"a signal needs a length of at least 1, not {n}")
+
+
+@composite()
+def fourier(z: Value) -> Value:
+    """The unscaled transform along the last axis. Its matrix is its own transpose."""
+    promotion.check_dtype(z, COMPLEX)
+    *batch, n = z.shape
+    _check_length(n)
+    rows = reshape(stack([z.real, z.imag]), [2, dims.product(batch), n])
+    parts = reshape(_transform(rows), [2, *z.shape])
+    return complex_op(parts[0], parts[1])
+
+
+fourier.jvp(lambda op, tangent: fourier(tangent))
+fourier.vjp(lambda op, g: [fourier(g)])
+fourier.batch(lambda op, z: fourier(z))
+
+
+def _complex_transform(
+    x: Value, n: Size | None, axis: int, normalization: Normalization, is_inverse: bool
+) -> Value:
+    promotion.check_dtype(x, FLOATS | COMPLEX, "the input")
+    z = move_axis(convert(x, complex_dtype(x.dtype)), axis, -1)
+    _check_length(n := z.shape[-1] if n is None else n)
+    z = conj(fourier(conj(_fitted(z, n)))) if is_inverse else fourier(_fitted(z, n))
+    divides = Normalization.BACKWARD if is_inverse else Normalization.FORWARD
+    parts = (_scaled(part, n, normalization, divides) for part in (z.real, z.imag))
+    return move_axis(complex_op(*parts), -1, axis)
+
+
+@composite()
+def fft(
+    x: Value,
+    n: DimParameter | None = None,
+    axis: Axis = -1,
+    normalization: Normalization = Normalization.BACKWARD,
+) -> Value:
+    """The complex Fourier coefficients of a real or complex signal along `axis`.
+
+    The signal is first cut, or padded with zeros, to the length `n`, which may be any number.
+    """
+    return _complex_transform(x, n, axis, normalization, is_inverse=False)
+
+
+@composite()
+def ifft(
+    x: Value,
+    n: DimParameter | None = None,
+    axis: Axis = -1,
+    normalization: Normalization = Normalization.BACKWARD,
+) -> Value:
+    """The inverse of `fft`."""
+    return _complex_transform(x, n, axis, normalization, is_inverse=True)
 
 
 @composite()

@@ -10,7 +10,7 @@ from opweave.dialect.core.patterns import splat_value
 from opweave.dialect.core.scalar import Scalar, apply, select
 from opweave.dialect.ops.math.elementary import log
 from opweave.dialect.ops.math.logic import where
-from opweave.dtypes import ALL, FLOATS, NUMBERS, DType, compute_dtype
+from opweave.dtypes import FLOATS, NUMBERS, REALS, DType, compute_dtype
 from opweave.errors import DTypeError
 
 __all__ = [
@@ -20,7 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-@elementwise(ALL, commutes=True)
+@elementwise(REALS, commutes=True)
 def add(lhs: Scalar, rhs: Scalar) -> Scalar:
     """The sum of each pair of elements. Integers wrap."""
     return lhs | rhs if lhs.dtype is DType.bool else lhs + rhs
@@ -41,7 +41,7 @@ sub.derivative(0)(lambda d, lhs, rhs, out: d)
 sub.derivative(1)(lambda d, lhs, rhs, out: -d)
 
 
-@elementwise(ALL, commutes=True)
+@elementwise(REALS, commutes=True)
 def mul(lhs: Scalar, rhs: Scalar) -> Scalar:
     """The product of each pair of elements."""
     return lhs & rhs if lhs.dtype is DType.bool else lhs * rhs
@@ -70,7 +70,7 @@ def copysign(lhs: Scalar, rhs: Scalar) -> Scalar:
 
 def _as_floats(*operands: Any) -> list[Value]:
     values = promote_and_broadcast(*operands)
-    return [x if x.dtype.is_float() else cast(x, DType.float64) for x in values]
+    return [x if x.dtype.is_inexact() else cast(x, DType.float64) for x in values]
 
 
 @elementwise(FLOATS, prepare=_as_floats)
@@ -199,13 +199,13 @@ def sign(x: Scalar) -> Scalar:
 copysign.derivative()(lambda d, lhs, rhs, out: d * sign(lhs) * sign(out))
 
 
-@elementwise(ALL, commutes=True)
+@elementwise(REALS, commutes=True)
 def maximum(lhs: Scalar, rhs: Scalar) -> Scalar:
     """The larger of each pair of elements. NaN wins."""
     return scalar.maximum(lhs, rhs)
 
 
-@elementwise(ALL, commutes=True)
+@elementwise(REALS, commutes=True)
 def minimum(lhs: Scalar, rhs: Scalar) -> Scalar:
     """The smaller of each pair of elements. NaN wins."""
     return scalar.minimum(lhs, rhs)
@@ -248,9 +248,14 @@ def round(x: Scalar) -> Scalar:
 fmod.derivative(1)(lambda d, lhs, rhs, out: -d * round((lhs - out) / rhs))
 
 
-@elementwise(ALL, exact=True, prepare=lambda x: [promotion.as_value(x)])
+@elementwise(REALS, exact=True, prepare=lambda x: [promotion.as_value(x)])
 def cast(x: Scalar, dtype: DType) -> Scalar:
-    """Each element converted. Floats truncate and saturate to integers, and NaN gives 0."""
+    """Each element converted. Floats truncate and saturate to integers, and NaN gives 0.
+
+    A complex number converts only to another one, or to a boolean.
+    """
+    if dtype.is_complex():
+        raise DTypeError(f"{dtype} is made with ow.complex")
     return x.cast(dtype)
 
 
@@ -275,7 +280,7 @@ def bitcast(x: Scalar, dtype: DType) -> Scalar:
     return x.bitcast(dtype)
 
 
-@elementwise(ALL, exact=True, keeps_splats=True)
+@elementwise(REALS, exact=True, keeps_splats=True)
 def stop_gradient(x: Scalar) -> Scalar:
     """`x`, as a constant for every derivative."""
     return x

@@ -245,7 +245,7 @@ def asinh(x: Scalar) -> Scalar:
     return apply("math.asinh", x)
 
 
-asinh.derivative()(lambda d, x, out: d / hypot(x, 1))
+asinh.derivative()(lambda d, x, out: d / (sqrt(1 + x * x) if x.dtype.is_complex() else hypot(x, 1)))
 
 
 @elementwise(FLOATS)

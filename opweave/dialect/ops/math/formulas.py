@@ -115,7 +115,7 @@ def isclose(
     """Whether `abs(input - other) <= atol + rtol * abs(other)`. Infinities must be equal."""
     if not (rtol >= 0 and atol >= 0):
         raise ArgumentError(f"rtol ({rtol}) and atol ({atol}) cannot be negative")
-    a, b = (widen(x) if x.dtype.is_float() else x.cast(DType.float64) for x in (input, other))
+    a, b = (widen(x) if x.dtype.is_inexact() else x.cast(DType.float64) for x in (input, other))
     distance = abs(a - b)
     close = (a == b) | (isfinite(distance) & (distance <= atol + rtol * abs(b)))
     return close | (is_nan(a) & is_nan(b)) if equal_nan else close

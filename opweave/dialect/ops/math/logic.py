@@ -8,7 +8,7 @@ from opweave.dialect.core.elementwise import elementwise
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.core.promotion import for_comparison
 from opweave.dialect.core.scalar import FALSE, TRUE, Scalar, select
-from opweave.dtypes import ALL, BOOLS, INTEGERS, NUMBERS, DType
+from opweave.dtypes import BOOLS, INTEGERS, NUMBERS, REALS, DType
 from opweave.errors import DTypeError
 
 __all__ = [
@@ -18,25 +18,25 @@ __all__ = [
 ]  # fmt: skip
 
 
-@elementwise(ALL, prepare=for_comparison, commutes=True)
+@elementwise(REALS, prepare=for_comparison, commutes=True)
 def equal(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether each pair of elements is equal. NaN equals nothing."""
     return lhs.eq(rhs)
 
 
-@elementwise(ALL, prepare=for_comparison, commutes=True)
+@elementwise(REALS, prepare=for_comparison, commutes=True)
 def not_equal(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether each pair of elements differs."""
     return lhs.ne(rhs)
 
 
-@elementwise(ALL, prepare=for_comparison)
+@elementwise(REALS, prepare=for_comparison)
 def greater(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether `lhs > rhs`, for each pair of elements."""
     return lhs > rhs
 
 
-@elementwise(ALL, prepare=for_comparison)
+@elementwise(REALS, prepare=for_comparison)
 def greater_equal(lhs: Scalar, rhs: Scalar) -> Scalar:
     """Whether `lhs >= rhs`, for each pair of elements."""
     return lhs >= rhs
@@ -54,7 +54,7 @@ def le(lhs: Any, rhs: Any) -> Value:
     return greater_equal(rhs, lhs)
 
 
-@elementwise(ALL)
+@elementwise(REALS)
 def isfinite(x: Scalar) -> Scalar:
     """Whether each element is neither infinite nor NaN."""
     return abs(x) < math.inf if x.dtype.is_float() else TRUE
@@ -72,7 +72,7 @@ def is_inf(x: Scalar) -> Scalar:
     return abs(x).eq(math.inf) if x.dtype.is_float() else FALSE
 
 
-@elementwise(ALL, exact=True, select=True)
+@elementwise(REALS, exact=True, select=True)
 def where(condition: Scalar, x: Scalar, y: Scalar) -> Scalar:
     """`x` where `condition` is true, and `y` elsewhere."""
     if condition.dtype is not DType.bool:

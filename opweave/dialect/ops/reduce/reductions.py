@@ -18,7 +18,7 @@ from opweave.dialect.ops.shape import literals
 from opweave.dialect.ops.shape.creation import full
 from opweave.dialect.ops.shape.literals import iota
 from opweave.dialect.ops.shape.views import broadcast_op, broadcast_to, reshape
-from opweave.dtypes import FLOATS, NUMBERS, DType
+from opweave.dtypes import COMPLEX, FLOATS, NUMBERS, REALS, DType
 from opweave.errors import ArgumentError
 
 __all__ = [
@@ -38,7 +38,7 @@ def _next_axes(op: Op, x: Value) -> Any:
 @primitive()
 def sum(x: Value, axis: Axes = -1) -> TensorType:
     """The sum along an axis or a tuple of axes. Integers keep their dtype, and wrap."""
-    promotion.check_dtype(x, NUMBERS)
+    promotion.check_dtype(x, NUMBERS | COMPLEX)
     return _reduced(x, axis)
 
 
@@ -49,12 +49,14 @@ sum.batch(_next_axes)
 @primitive()
 def reduce_max(x: Value, axis: Axes = -1) -> TensorType:
     """The largest element along some axes. NaN wins; with no elements, the lowest value."""
+    promotion.check_dtype(x, REALS)
     return _reduced(x, axis)
 
 
 @primitive()
 def reduce_min(x: Value, axis: Axes = -1) -> TensorType:
     """The smallest element along some axes. NaN wins; with no elements, the highest value."""
+    promotion.check_dtype(x, REALS)
     return _reduced(x, axis)
 
 
@@ -110,9 +112,9 @@ def min(x: Any, y: Any = None, /, axis: Any = ...) -> Value:
 @composite()
 def mean(x: Value, axis: Axes = -1) -> Value:
     """The mean along an axis or a tuple of axes. Integers keep their dtype, and truncate."""
-    promotion.check_dtype(x, NUMBERS)
+    promotion.check_dtype(x, NUMBERS | COMPLEX)
     count = dims.product(x.shape[i] for i in axis)
-    if x.dtype.is_float():
+    if x.dtype.is_inexact():
         return convert(sum(widen(x), axis) / count, x.dtype)
     # Whole parts and remainders are summed apart, so that large integers do not overflow.
     wide = convert(x, DType.uint64 if x.dtype is DType.uint64 else DType.int64)

@@ -9,11 +9,13 @@ from opweave.dialect.core.definition import composite, primitive
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dialect.core.parameters import Axes, Axis
 from opweave.dialect.core.types import TensorType
+from opweave.dialect.ops.control.flow import while_loop
 from opweave.dialect.ops.math.arithmetic import cast, convert, widen
 from opweave.dialect.ops.reduce import reductions
-from opweave.dialect.ops.shape.slicing import narrow, pad
+from opweave.dialect.ops.shape.literals import size
+from opweave.dialect.ops.shape.slicing import dynamic_slice, narrow, pad
 from opweave.dialect.ops.shape.views import permute, reshape
-from opweave.dtypes import FLOATS, NUMBERS, DType
+from opweave.dtypes import COMPLEX, FLOATS, NUMBERS, DType
 from opweave.errors import ShapeError
 
 __all__ = ["cumprod", "cumsum", "cumulative", "prod", "recurrence", "reduce_by"]
@@ -98,15 +100,30 @@ for _scan in (cumulative, recurrence):
 @composite()
 def cumsum(x: Value, axis: Axis = -1, exclusive: bool = False, reverse: bool = False) -> Value:
     """The running sum. An `exclusive` one leaves out each element itself."""
-    promotion.check_dtype(x, NUMBERS)
+    promotion.check_dtype(x, NUMBERS | COMPLEX)
     return cumulative(x, Combiner.ADD, axis, exclusive, reverse)
 
 
 @composite()
 def cumprod(x: Value, axis: Axis = -1) -> Value:
     """The running product. Integers keep their dtype, and wrap."""
-    promotion.check_dtype(x, NUMBERS)
-    return convert(cumulative(widen(x), Combiner.MUL, axis), x.dtype)
+    promotion.check_dtype(x, NUMBERS | COMPLEX)
+    return convert(_running(widen(x), Combiner.MUL, axis), x.dtype)
+
+
+def _running(x: Value, combiner: Combiner, axis: int) -> Value:
+    """A kernel combines no complex products. Each step here doubles the factors in an element."""
+    if not x.dtype.is_complex():
+        return cumulative(x, combiner, axis)
+    length = x.shape[axis]
+    ones = [length * (i == 2 * axis) for i in range(2 * x.rank)]
+
+    def step(reach: Value, partial: Value) -> list[Value]:
+        starts = [size(length) - reach if i == axis else size(0) for i in range(x.rank)]
+        earlier = dynamic_slice(pad(partial, ones, value=1), starts, [1] * x.rank, x.shape)
+        return [reach * 2, partial * earlier]
+
+    return while_loop([size(1), x], lambda reach, _: reach < size(length), step)[1]
 
 
 def _rows(x: Value, axes: Sequence[int]) -> Value:
@@ -127,19 +144,21 @@ def reduce_by(x: Value, combiner: Combiner, axes: Sequence[int]) -> Value:
         return direct[combiner](x, axes)
     rows = _rows(widen(x), axes)
     padded = pad(rows, [0, 0] * (rows.rank - 1) + [1, 0], value=combiner.neutral(x.dtype))
-    last = narrow(cumulative(padded, combiner), -1, rows.shape[-1], 1)
+    last = narrow(_running(padded, combiner, padded.rank - 1), -1, rows.shape[-1], 1)
     return convert(reshape(last, [1 if i in axes else n for i, n in enumerate(x.shape)]), x.dtype)
 
 
 @composite()
 def prod(x: Value, axis: Axes = -1) -> Value:
     """The product along an axis or a tuple of axes. Integers keep their dtype, and wrap."""
-    promotion.check_dtype(x, NUMBERS)
+    promotion.check_dtype(x, NUMBERS | COMPLEX)
     return reduce_by(x, Combiner.MUL, axis)
 
 
 @prod.shortcut
 def _(op: Op, x: Value) -> Value:
     """In f64, as a scan is, so that a partial product seldom overflows."""
+    if x.dtype.is_complex():
+        return reduce_by(x, Combiner.MUL, op.axis)
     wide = convert(x, DType.float64) if x.dtype.is_float() else x
     return convert(reductions.reduce_product(wide, op.axis), x.dtype)

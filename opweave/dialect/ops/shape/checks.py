@@ -13,7 +13,7 @@ from opweave.errors import FAILURES
 
 __all__ = ["bind_dim", "check_op", "require", "require_equal", "require_op"]
 
-Failure = Literal["shape", "bounds", "dtype", "check"]
+Failure = Literal["shape", "bounds", "dtype", "check", "nan"]
 
 
 @primitive(effect="bind")

@@ -39,10 +39,15 @@ def _literal(value: Any, dtype: DType | None) -> Any:
         raise
     except ValueError:
         raise ArgumentError("the rows of a constant must all have one length") from None
-    if natural.dtype.kind not in "biuf" and not (dtype and isinstance(value, int)):
+    if natural.dtype.kind not in "biufc" and not (dtype and isinstance(value, int)):
         raise DTypeError(f"cannot make a constant of {value!r:.60}")
     if dtype is None:
         return natural.astype(np.float32) if natural.dtype.kind == "f" else natural
+    if dtype.is_complex():
+        with np.errstate(over="ignore"):
+            return natural.astype(dtype.to_numpy())
+    if natural.dtype.kind == "c":
+        raise DTypeError(f"{value!r:.60} is complex, and does not fit {dtype}")
     if not dtype.is_float() or (natural.dtype.kind != "f" and dtype is DType.float16):
         natural = np.array(value, object)  # A list that mixes signs and 2**63 is otherwise f64.
         low, high = integer_range(dtype)
@@ -57,7 +62,8 @@ def _literal(value: Any, dtype: DType | None) -> Any:
 def constant(value: Any, dtype: DType | None = None, device: DeviceRef | None = None) -> Value:
     """A tensor from a number, a nested list or an array.
 
-    Without `dtype`, Python floats give f32 and integers i64. A large array becomes a weight.
+    Without `dtype`, Python floats give f32, integers i64 and complex numbers c128. A large array
+    becomes a weight.
     """
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(value, Value):

@@ -14,6 +14,7 @@ from opweave.dialect.core.nodes import Op, Value
 from opweave.dialect.core.parameters import DimParameter, normalize_axis
 from opweave.dialect.core.scalar import Index, Scalar
 from opweave.dialect.core.types import Shape, TensorType
+from opweave.dialect.ops.math.complex_numbers import complex_op
 from opweave.dims import DimLike
 from opweave.dtypes import DType
 from opweave.errors import DTypeError
@@ -24,6 +25,8 @@ __all__ = ["constant_op", "empty", "inline", "iota", "iota_op", "size", "size_op
 @primitive(name="constant")
 def constant_op(value: np.ndarray, device: DeviceRef = CPU) -> TensorType:
     """A tensor whose elements are in the IR."""
+    if value.dtype.kind == "c":
+        raise DTypeError("a complex constant is the ow.complex of two real ones")
     return TensorType(value.dtype, value.shape, device)
 
 
@@ -36,6 +39,8 @@ def _(op: Op, at: Index, read: Reader) -> Scalar:
 
 def inline(array: np.ndarray) -> Value:
     """A constant in the IR, however large it is."""
+    if array.dtype.kind == "c":
+        return complex_op(inline(np.array(array.real)), inline(np.array(array.imag)))
     return constant_op.emit((), {"value": array, "device": scope.device})[0]
 
 

@@ -20,6 +20,8 @@ def recognize(array: Any) -> Recipe | None:
     shape = array.shape
     if not array.size:
         return lambda: broadcast_to(inline(np.zeros((), array.dtype)), shape)
+    if array.dtype.kind == "c":
+        return None
     bits = array.view(f"u{array.itemsize}")  # Tells -0.0 from 0.0, and makes NaN equal itself.
     # A sample rules out real weights at once.
     sample = set(bits.flat[:: max(1, array.size // 61) | 1].tolist())

@@ -138,7 +138,7 @@ def pad(
     if len(paddings) != 2 * input.rank:
         raise ShapeError(f"{input.type} needs {2 * input.rank} paddings, not {len(paddings)}")
     low, high = integer_range(input.dtype)
-    is_whole = isinstance(value, int) or not input.dtype.is_float()
+    is_whole = isinstance(value, int) or not input.dtype.is_inexact()
     if is_whole and not (low <= value <= high and float(value).is_integer()):
         raise DTypeError(f"{value} does not fit {input.dtype}")
     for padding in paddings:

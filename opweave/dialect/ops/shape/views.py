@@ -17,11 +17,12 @@ from opweave.dialect.ops.math.arithmetic import cast
 from opweave.dialect.ops.shape import literals
 from opweave.dialect.ops.shape.checks import bind_dim, require_equal
 from opweave.dims import DimLike
-from opweave.dtypes import INTEGERS, DType
+from opweave.dtypes import COMPLEX, INTEGERS, DType, complex_dtype, real_dtype
 from opweave.errors import ArgumentError, ShapeError
 
 __all__ = [
-    "along_axis", "as_words", "broadcast_op", "broadcast_to", "flatten", "move", "move_axis",
+    "along_axis", "as_complex", "as_pairs", "as_words", "broadcast_op", "broadcast_to", "flatten",
+    "move", "move_axis",
     "permute", "rebind", "rebind_op", "reshape", "reshape_op", "squeeze", "transfer_to",
     "transfer_weakly", "transpose", "unbatched", "unsqueeze",
 ]  # fmt: skip
@@ -238,3 +239,19 @@ def as_words(x: Value) -> TensorType:
     if not x.rank or x.shape[-1] % 4 != 0:
         raise ShapeError(f"the last axis of {x.type} is not made of whole words")
     return TensorType(DType.int32, [*x.shape[:-1], x.shape[-1] // 4], x.device)
+
+
+@primitive()
+def as_pairs(z: Value) -> TensorType:
+    """The memory of complex numbers, with a new last axis of their two parts."""
+    promotion.check_dtype(z, COMPLEX)
+    return TensorType(real_dtype(z.dtype), [*z.shape, 2], z.device)
+
+
+@primitive()
+def as_complex(pairs: Value) -> TensorType:
+    """Undoes `as_pairs`."""
+    promotion.check_dtype(pairs, [DType.float32, DType.float64])
+    if pairs.shape[-1:] != (2,):
+        raise ShapeError(f"the last axis of {pairs.type} is not a real and an imaginary part")
+    return TensorType(complex_dtype(pairs.dtype), pairs.shape[:-1], pairs.device)

@@ -1,0 +1,1 @@
+"""Passes that make a program report on itself."""
