@@ -40,6 +40,10 @@ FAMILIES = {
         "quantized.products",
         "linalg.experts",
     ],
+    "Factorisations and solves": [
+        f"factorizations.{name}"
+        for name in ("cholesky", "lu", "systems", "triangular", "qr", "eigh", "svd")
+    ],
     "Normalisation and attention": ["nn.normalization", "nn.attention", "nn.transformer"],
     "Positions": ["nn.rotary", "ggml.positions"],
     "Recurrent layers": ["ggml.recurrent_layers"],

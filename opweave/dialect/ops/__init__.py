@@ -1,7 +1,7 @@
 """Every op, a folder for each family. `opweave.dsl.ops` is the public part.
 
 A family imports only from those before it in this order: math, shape, control, reduce, indexing,
-linalg, nn, quantized, distributed, custom, and the spellings of PyTorch and ggml.
+linalg, factorizations, nn, quantized, distributed, custom, and the spellings of PyTorch and ggml.
 """
 
 from opweave.dialect.core.nodes import library
@@ -14,6 +14,13 @@ from opweave.dialect.ops.custom.kernel_body import *
 from opweave.dialect.ops.custom.kernels import *
 from opweave.dialect.ops.distributed.collectives import *
 from opweave.dialect.ops.distributed.mpi import *
+from opweave.dialect.ops.factorizations.cholesky import *
+from opweave.dialect.ops.factorizations.eigh import *
+from opweave.dialect.ops.factorizations.lu import *
+from opweave.dialect.ops.factorizations.qr import *
+from opweave.dialect.ops.factorizations.svd import *
+from opweave.dialect.ops.factorizations.systems import *
+from opweave.dialect.ops.factorizations.triangular import *
 from opweave.dialect.ops.ggml.backward import *
 from opweave.dialect.ops.ggml.positions import *
 from opweave.dialect.ops.ggml.recurrent_layers import *
