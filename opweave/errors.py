@@ -81,6 +81,14 @@ class BoundsError(OpweaveError, IndexError):
     """An index is out of range."""
 
 
+class AxisError(ShapeError, IndexError):
+    """An axis is out of range. As NumPy's, it is both a `ValueError` and an `IndexError`."""
+
+
+class OverflowingError(DTypeError, OverflowError):
+    """A Python integer does not fit the dtype that it meets."""
+
+
 class CheckError(OpweaveError, RuntimeError):
     """A check in an imported program failed, where its own framework raises too."""
 

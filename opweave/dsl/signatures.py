@@ -22,16 +22,16 @@ from opweave.runtime.call.convention import WIDE, is_python_scalar
 from opweave.runtime.memory.array import Array, Buffer
 
 
-def _nuances(value: Any) -> object:
+def nuances(value: Any) -> object:
     """What `==` overlooks but a trace can tell: 1 from 1.0 and 0.0 from -0.0, at any depth."""
     if isinstance(value, float | np.floating):
         return type(value), math.copysign(1, value)
     if isinstance(value, tuple):
-        return type(value), *map(_nuances, value)
+        return type(value), *map(nuances, value)
     if isinstance(value, frozenset):
-        return frozenset((x, _nuances(x)) for x in value)
+        return frozenset((x, nuances(x)) for x in value)
     if is_dataclass(value) and not isinstance(value, type):
-        return type(value), *(_nuances(getattr(value, f.name)) for f in fields(value) if f.compare)
+        return type(value), *(nuances(getattr(value, f.name)) for f in fields(value) if f.compare)
     return type(value)
 
 
@@ -115,7 +115,7 @@ class Parameters:
         keywords = tuple(
             place for place, _ in given if place not in static and isinstance(place, str)
         )
-        form = Form(tree, keywords, tuple((p, _nuances(v), v) for p, v in given if p in static))
+        form = Form(tree, keywords, tuple((p, nuances(v), v) for p, v in given if p in static))
         try:
             hash(form)
         except TypeError as error:

@@ -10,7 +10,6 @@ from opweave.dialect.core.parameters import BufferValue
 from opweave.dialect.core.types import BufferType, TensorType
 from opweave.dialect.ops.indexing.subscripts import box_of
 from opweave.dialect.ops.shape.slicing import update_slice
-from opweave.dialect.ops.shape.views import reshape
 from opweave.errors import DTypeError, ShapeError
 
 __all__ = ["buffer_create", "buffer_load", "buffer_store", "buffer_store_slice", "store_slice_op"]
@@ -56,11 +55,4 @@ def buffer_store_slice(destination: Any, source: Any, indices: Sequence[Any]) ->
     buffer, value = _store_operands(destination, source)
     with graph.changed(device=buffer.device):
         box = box_of(buffer, indices if isinstance(indices, Sequence) else [indices], clamp=False)
-        if value.shape != box.counts:
-            try:
-                value = reshape(promotion.conform(value, box.shape), box.counts)
-            except ShapeError:
-                raise ShapeError(
-                    f"cannot store {value.type} in a slice of shape {box.shape}"
-                ) from None
-        store_slice_op(buffer, value, box.start_values(), box.steps)
+        store_slice_op(buffer, box.fitted(value), box.start_values(), box.steps)

@@ -21,13 +21,13 @@ from opweave.dialect.ops.math.arithmetic import maximum, minimum
 from opweave.dialect.ops.math.logic import where
 from opweave.dialect.ops.shape import literals
 from opweave.dialect.ops.shape.checks import bind_dim, require, require_equal
-from opweave.dialect.ops.shape.slicing import dynamic_slice, slice_op
+from opweave.dialect.ops.shape.slicing import dynamic_slice, slice_op, update_slice
 from opweave.dialect.ops.shape.views import reshape
 from opweave.dims import Dim, Size
 from opweave.dtypes import INTEGERS, DType
 from opweave.errors import ArgumentError, BoundsError, ShapeError
 
-__all__ = ["index", "slice_tensor"]
+__all__ = ["index", "slice_scatter", "slice_tensor"]
 
 _FAR = 2 * MAX_ELEMENTS
 
@@ -51,6 +51,17 @@ class Box:
         return [
             start if isinstance(start, Value) else literals.size(start) for start in self.starts
         ]
+
+    def fitted(self, source: Value) -> Value:
+        """`source`, broadcast to the box and with an axis for each of its counts."""
+        if source.shape == self.counts:
+            return source
+        try:
+            return reshape(promotion.conform(source, self.shape), self.counts)
+        except ShapeError:
+            raise ShapeError(
+                f"cannot store {source.type} in a slice of shape {self.shape}"
+            ) from None
 
     def read(self, x: Value) -> Value:
         if any(isinstance(start, Value) for start in self.starts):
@@ -214,6 +225,18 @@ def slice_tensor(x: Any, indices: Sequence[Any]) -> Value:
     """
     x = promotion.as_value(x).tensor
     return box_of(x, indices if isinstance(indices, Sequence) else [indices], clamp=False).read(x)
+
+
+@wrapper
+def slice_scatter(x: Any, source: Any, indices: Sequence[Any]) -> Value:
+    """`x` with `source` in the place of `x[indices]`, for integers, rank-0 tensors and slices.
+
+    It works in place if nothing reads `x` later.
+    """
+    x = promotion.as_value(x).tensor
+    box = box_of(x, indices if isinstance(indices, Sequence) else [indices], clamp=True)
+    source = box.fitted(promotion.as_value(source, x.dtype))
+    return update_slice(x, source, box.start_values(), box.steps)
 
 
 def _is_array(i: Any) -> bool:

@@ -1,0 +1,108 @@
+"""Runs a function of traced values on arrays: in place in a graph, and otherwise at once.
+
+Outside a graph the function is compiled with every size symbolic, so once for its dtypes and ranks.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opweave import dsl
+from opweave.dialect.core.graph import isolated, scope
+from opweave.errors import OpweaveError, user_source
+from opweave.numpy.arrays import ndarray, wrap
+
+Names: TypeAlias = Sequence[Sequence[str | int]]  # For each axis of each operand, or else 1.
+
+# Operands broadcast in several ways, so there may be more than one executable for a key.
+_COMPILED: dict[Any, dict[Any, dsl.Executable]] = {}
+_SERIALS: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+def run(
+    function: Callable[..., Any],
+    *operands: ndarray,
+    axes: Callable[[], Names] | None = None,
+    sizes: Sequence[Any] = (),
+) -> Any:
+    """`function(*operands, *sizes)`, as an array or a tuple of them.
+
+    What `function` closes over is compiled in, so sizes go in `sizes`. `axes` names the operands'
+    axes where some must be equal, and raises if they are not.
+    """
+    if scope.blocks:
+        if axes:
+            axes()
+        found = function(*[x._traced() for x in operands], *sizes)
+        return tuple(map(wrap, found)) if isinstance(found, tuple | list) else wrap(found)
+    arrays = [x._data for x in operands]
+    key: list[Any] = [getattr(function, "__code__", function), scope.finds_nans, len(sizes)]
+    for cell in getattr(function, "__closure__", None) or ():
+        key.append(cell.cell_contents)
+    for x in arrays:
+        key += x.dtype, x.ndim
+    arrays += sizes
+    try:
+        known = _COMPILED.setdefault(tuple(key), {})
+        for executable in [*known.values()]:
+            if (found := executable._direct(*arrays)) is not None:  # type: ignore[misc]
+                break
+        else:
+            found = _executable(known, function, operands, axes, len(sizes))(*arrays)
+    except OpweaveError as error:
+        error.source = user_source()  # The code knows only the line that first needed it.
+        raise
+    return tuple([wrap(x._data) for x in found]) if type(found) is tuple else wrap(found._data)
+
+
+def _executable(
+    known: dict[Any, dsl.Executable],
+    function: Callable[..., Any],
+    operands: Sequence[ndarray],
+    axes: Callable[[], Names] | None,
+    size_count: int,
+) -> dsl.Executable:
+    for x in operands:
+        x._contents()
+    names = axes() if axes else [own_axes(x, f"x{i}_") for i, x in enumerate(operands)]
+    types = tuple(dsl.TensorType(x.dtype, shape) for x, shape in zip(operands, names, strict=True))
+
+    def eager(*values: dsl.Value) -> Any:
+        sizes = [_as_dim(x, f"size{i}") for i, x in enumerate(values[len(types) :])]
+        found = function(*values[: len(types)], *sizes)
+        return tuple(found) if isinstance(found, list) else found
+
+    if types not in known:
+        known[types] = dsl.graph(eager).compile(*types, *[0] * size_count)
+    return known[types]
+
+
+def _as_dim(count: dsl.Value, name: str) -> dsl.Dim:
+    return dsl.ops.broadcast_to(False, dsl.ops.reshape(count, [1]), [name]).shape[0]  # type: ignore[return-value]
+
+
+def own_axes(x: ndarray, stem: str = "axis") -> list[str | int]:
+    return [f"{stem}{axis}" for axis in range(x.ndim)]
+
+
+def spelled(*letters: str) -> Callable[[], Names]:
+    """Axes with a letter each, for operands whose shapes have been checked."""
+    return lambda: letters
+
+
+def concretely(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it eagerly even inside a graph, so that sizes which follow from it are fixed ones."""
+    with isolated():
+        return function(*args)
+
+
+def has_contents(x: ndarray) -> bool:
+    return type(x._data) is np.ndarray
+
+
+def new_dim() -> str:
+    """A name for a size that depends on data. Each graph counts from 0, for its cache's sake."""
+    return f"_found{next(_SERIALS.setdefault(scope.blocks[0], itertools.count()))}"
