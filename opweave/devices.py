@@ -29,6 +29,7 @@ class DeviceRef:
     id: int = 0
 
     to_mlir: ClassVar[Callable[[DeviceRef], Any]]  # The MLIR attribute; the dialect provides it.
+    synchronize: ClassVar[Callable[[DeviceRef], None]]  # Waits for its work; `dsl` provides it.
 
     def __post_init__(self) -> None:
         if self.device_type not in ("cpu", "gpu") or not isinstance(self.id, int) or self.id < 0:
@@ -50,6 +51,14 @@ class DeviceRef:
 
     def is_gpu(self) -> bool:
         return self.device_type == "gpu"
+
+    @property
+    def is_host(self) -> bool:
+        return self.is_cpu()
+
+    @property
+    def label(self) -> str:
+        return str(self.device_type)
 
     @staticmethod
     def from_device(device: Any) -> DeviceRef:

@@ -228,6 +228,12 @@ class Dim:
         text = "".join(spell(*term) for term in ordered_terms(self))
         return text[3:] if text[1] == "+" else f"0{text}"
 
+    @property
+    def name(self) -> str:
+        if (name := symbol_name(self)) is None:
+            raise AttributeError(f"the dim {self} is an expression, so it has no name")
+        return name
+
     def __str__(self) -> str:
         return self._spelling
 

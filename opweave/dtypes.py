@@ -33,7 +33,7 @@ class DType(enum.Enum):
 
     def __init__(self, spelling: str) -> None:
         self._kind = "f" if spelling == "bf16" else spelling[0]
-        self.bits = 8 if spelling == "bool" else int(spelling.lstrip("biufc"))
+        self.bits = self.size_in_bits = 8 if spelling == "bool" else int(spelling.lstrip("biufc"))
         self.size_in_bytes = self.bits // 8
         self.align = self.size_in_bytes // (2 if self._kind == "c" else 1)
 
@@ -58,6 +58,9 @@ class DType(enum.Enum):
     def is_half(self) -> builtins.bool:
         return self._kind == "f" and self.bits == 16
 
+    def is_float8(self) -> builtins.bool:
+        return self._kind == "f" and self.bits == 8
+
     def is_integral(self) -> builtins.bool:
         return self._kind in "iu"
 
@@ -69,6 +72,20 @@ class DType(enum.Enum):
 
     def to_numpy(self) -> np.dtype[Any]:
         return _to_numpy(self)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy looks for this, so that an array's or a buffer's dtype equals its `DType`."""
+        return _to_numpy(self)
+
+    def to_torch(self) -> Any:
+        import torch
+
+        return getattr(torch, self.name)
+
+    @staticmethod
+    def from_torch(dtype: Any) -> DType:
+        return DType.from_numpy(DType.__members__.get(str(dtype).removeprefix("torch."), dtype))
 
     @staticmethod
     def from_numpy(dtype: Any) -> DType:

@@ -8,9 +8,11 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import optree
+
+Kind = TypeVar("Kind", bound=type[Any])
 
 _NAMESPACE = "opweave"  # So that the user's own calls of optree are as they were.
 
@@ -38,6 +40,14 @@ def _register(kind: Any) -> None:
 
     with contextlib.suppress(ValueError):  # Another thread was first.
         optree.register_pytree_node(kind, take_apart, put_together, namespace=_NAMESPACE)
+
+
+def like_tuple(kind: Kind) -> Kind:
+    """Has a subclass of `tuple` taken apart, and put together as a plain tuple."""
+    optree.register_pytree_node(
+        kind, lambda x: (x, None), lambda _, items: tuple(items), namespace=_NAMESPACE
+    )
+    return kind
 
 
 def flatten(tree: Any, **options: Any) -> tuple[list[Any], optree.PyTreeSpec]:

@@ -10,6 +10,7 @@ import abc
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import GenericAlias
 from typing import Any, NoReturn
 
 import numpy as np
@@ -112,7 +113,12 @@ class Value:
     def __repr__(self) -> str:
         return f"Value({self.type})"
 
-    def __bool__(self) -> NoReturn:
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        return GenericAlias(cls, item)  # MAX programs annotate with `Value[Any]`.
+
+    def __bool__(self) -> bool:
+        if (truth := self.block.truth_of(self)) is not None:
+            return truth
         raise TraceError(
             f"a traced {self.type} has no truth value while the graph is traced",
             "Branch with ops.cond, loop with ops.while_loop, or choose elements with ops.where."
@@ -149,6 +155,12 @@ class Value:
     def __pos__(self) -> Value:
         return self
 
+    def __divmod__(self, other: Any) -> tuple[Value, Value]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Value, Value]:
+        return other // self, other % self
+
     __hash__ = object.__hash__
     __add__, __radd__ = op_method("add"), op_method("add", True)
     __sub__, __rsub__ = op_method("sub"), op_method("sub", True)
@@ -167,7 +179,7 @@ class Value:
     __or__ = __ror__ = _bits("logical_or", "bitwise_or")
     __xor__ = __rxor__ = _bits("logical_xor", "bitwise_xor")
     __invert__ = _bits("logical_not", "bitwise_not")
-    __neg__, __abs__ = op_method("negate"), op_method("abs")
+    __neg__, __abs__, __round__ = op_method("negate"), op_method("abs"), op_method("round")
     __eq__, __ne__ = op_method("equal"), op_method("not_equal")  # type: ignore[assignment]
     __gt__, __lt__ = op_method("greater"), op_method("greater", True)
     __ge__, __le__ = op_method("greater_equal"), op_method("greater_equal", True)
@@ -316,6 +328,10 @@ class Block:
     @property
     def types(self) -> list[Type]:
         return [value.type for value in self.outputs]
+
+    def truth_of(self, value: Value) -> bool | None:
+        """What `if value:` finds while tracing, or None if that is an error."""
+        return None
 
     def captures(self) -> list[Value]:
         used = [value for op in self.ops for value in op.inputs] + self.outputs

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, TypeAlias
+from types import GenericAlias
+from typing import Any, Self, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 
-from opweave import dims, grammar
+from opweave import dims, grammar, trees
 from opweave.devices import CPU, DeviceRef
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
-from opweave.dims import DimLike, Size
+from opweave.dims import Dim, DimLike, Size
 from opweave.dtypes import DType, as_dtype
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 from opweave.size_questions import is_tracing, user_asks
@@ -23,7 +24,7 @@ MAX_ELEMENTS = 2**60
 
 
 class Shape(tuple[Size, ...]):
-    """A tuple of sizes, each an int or a `Dim`. It also equals the list of them."""
+    """A tuple of sizes, each an int or a `Dim`. It also equals, and adds to, a list of them."""
 
     def __new__(cls, sizes: Iterable[DimLike] = ()) -> Self:
         if type(sizes) is cls:
@@ -55,6 +56,27 @@ class Shape(tuple[Size, ...]):
 
     __hash__ = tuple.__hash__
 
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Size: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[Size, ...]: ...
+    def __getitem__(self, index: Any) -> Any:
+        found = _item(self, index)
+        return _new(_Part, found) if type(index) is slice else found
+
+    def __add__(self, other: Any) -> Any:
+        """With a list it gives a list, as in MAX, and with a plain tuple a plain tuple."""
+        if isinstance(other, Shape):
+            return _new(_Part, (*self, *other))
+        return [*self, *other] if isinstance(other, list) else tuple.__add__(self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return [*other, *self] if isinstance(other, list) else NotImplemented
+
+    def copy(self) -> list[Size]:
+        """A list, since a copy is made to be changed."""
+        return [*self]
+
     def __str__(self) -> str:
         return f"[{', '.join(map(str, self))}]"
 
@@ -66,12 +88,33 @@ class Shape(tuple[Size, ...]):
     def static_dims(self) -> list[int]:
         return [size for size in self if isinstance(size, int)]
 
+    @property
+    def parameters(self) -> list[Dim]:
+        """The named dims that it depends on."""
+        return [dims.symbol(name) for size in self for name in sorted(dims.symbols(size))]
+
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self)
+
     def replace(self, axis: int, *sizes: Size) -> Shape:
         """This shape with `sizes`, of which there may be none or several, in place of an axis."""
         return Shape((*self[:axis], *sizes, *self[axis + 1 :]))
 
 
-class _ShapedType:
+@trees.like_tuple
+class _Part(Shape):
+    """A slice or a sum of shapes. In a nest it is a tuple of sizes, where a shape is one leaf."""
+
+
+_item, _new = tuple.__getitem__, tuple.__new__
+
+
+class ShapedType:
+    """What the types of tensors and of buffers share. MAX calls it `Type`."""
+
+    def __class_getitem__(cls, item: Any) -> GenericAlias:
+        return GenericAlias(cls, item)  # MAX programs annotate with `Type[Any]`.
+
     def __init__(self, dtype: Any, shape: Iterable[DimLike], device: Any = None) -> None:
         self.dtype: DType = as_dtype(dtype)
         self.shape = Shape(shape)
@@ -103,6 +146,10 @@ class _ShapedType:
     def is_static(self) -> bool:
         return all(isinstance(size, int) for size in self.shape)
 
+    @property
+    def parameters(self) -> list[Dim]:
+        return self.shape.parameters
+
     def num_elements(self) -> int:
         return int(self.size)
 
@@ -117,7 +164,7 @@ class _ShapedType:
         return type(self)(self.dtype, shape, self.device)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _ShapedType):
+        if not isinstance(other, ShapedType):
             return False
         if self is other or self._key == other._key:
             return True
@@ -132,7 +179,7 @@ class _ShapedType:
         return f"{self.dtype}{self.shape}" + (f" on {self.device}" if self.device != CPU else "")
 
 
-class TensorType(_ShapedType):
+class TensorType(ShapedType):
     """The type of an immutable tensor. A string in `shape` is a symbolic dim."""
 
     def __init__(
@@ -160,7 +207,7 @@ class TensorType(_ShapedType):
         return found
 
 
-class BufferType(_ShapedType):
+class BufferType(ShapedType):
     """The type of a mutable buffer."""
 
     def as_tensor(self) -> TensorType:
