@@ -34,7 +34,7 @@ from opweave.runtime.call.keywords import Keywords
 from opweave.runtime.executable import Executable
 from opweave.runtime.gpu.discovery import APIS
 from opweave.runtime.locks import ForgottenOnFork
-from opweave.runtime.memory.array import Buffer
+from opweave.runtime.memory.array import Buffer, is_mutable
 from opweave.runtime.memory.snapshots import Snapshots
 from opweave.runtime.memory.weights import Weight
 from opweave.runtime.profile import Event, Profile
@@ -198,7 +198,7 @@ class GraphFunction:
 
         def run() -> list[Event]:
             events.clear()
-            timed._run([Buffer(x, x._device_name) if isinstance(x, Buffer) else x for x in leaves])
+            timed._run([Buffer(x, x._device_name) if is_mutable(x) else x for x in leaves])
             return events[:]
 
         return timed, run

@@ -18,7 +18,7 @@ from opweave.dsl.graphs import graph
 from opweave.dtypes import DType, as_dtype, compute_dtype
 from opweave.errors import ArgumentError, DTypeError, ShapeError
 from opweave.runtime.call import nests
-from opweave.runtime.memory.array import Buffer, to_numpy
+from opweave.runtime.memory.array import Buffer, is_mutable, to_numpy
 from opweave.runtime.mpi import World
 
 __all__ = [
@@ -59,7 +59,7 @@ def cast_floats(tree: Tree, dtype: DType) -> Tree:
 
 
 def _is_buffer(x: Any) -> bool:
-    return x.is_buffer if isinstance(x, Value) else isinstance(x, Buffer)
+    return x.is_buffer if isinstance(x, Value) else is_mutable(x)
 
 
 def _widened(x: Value) -> Any:
@@ -176,7 +176,7 @@ class Optimizer(abc.ABC):
         """The state before the first step: buffers if the parameters are, and otherwise arrays."""
         leaves = trees.leaves(params)
         in_place = any(map(_is_buffer, leaves))
-        device = next((x._device_name for x in leaves if isinstance(x, Buffer)), "cpu")
+        device = next((x._device_name for x in leaves if is_mutable(x)), "cpu")
 
         def zeros(shape: Any, dtype: DType) -> Any:
             array = np.zeros([*map(int, shape)], dtype.to_numpy())

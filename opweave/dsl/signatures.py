@@ -19,7 +19,7 @@ from opweave.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from opweave.runtime.call import nests
 from opweave.runtime.call.arguments import as_array
 from opweave.runtime.call.convention import WIDE, is_python_scalar
-from opweave.runtime.memory.array import Array, Buffer
+from opweave.runtime.memory.array import Array, Buffer, is_mutable
 
 
 def nuances(value: Any) -> object:
@@ -175,7 +175,7 @@ class Parameters:
             if isinstance(leaf, TensorType | BufferType):
                 found = leaf
             elif declared is not None:
-                is_buffer = isinstance(leaf, Buffer) and isinstance(declared, TensorType)
+                is_buffer = is_mutable(leaf) and isinstance(declared, TensorType)
                 found = declared.as_buffer() if is_buffer else declared  # type: ignore[union-attr]
             elif is_python_scalar(leaf):
                 scalar = next(kind for kind in WIDE if isinstance(leaf, kind))
@@ -185,7 +185,7 @@ class Parameters:
                 if not isinstance(leaf, np.ndarray | Array | Buffer):
                     labels = labels or self.labels(form)
                     array = as_array(labels[i], leaf)
-                found = (BufferType if isinstance(leaf, Buffer) else TensorType)(
+                found = (BufferType if is_mutable(leaf) else TensorType)(
                     array.dtype, array.shape, self.device
                 )
             types.append(found)

@@ -24,7 +24,7 @@ from opweave.passes.autodiff.forward import push
 from opweave.passes.autodiff.reverse import linearize
 from opweave.runtime.call import nests
 from opweave.runtime.call.convention import is_python_scalar
-from opweave.runtime.memory.array import Buffer, to_numpy
+from opweave.runtime.memory.array import Buffer, is_mutable, to_numpy
 
 Function = Callable[..., Any]
 
@@ -160,7 +160,7 @@ def vjp(fun: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
 def _copy(x: Any) -> Any:
     if is_python_scalar(x):
         return x
-    return Buffer(x) if isinstance(x, Buffer) else np.array(to_numpy(x))
+    return Buffer(x) if is_mutable(x) else np.array(to_numpy(x))
 
 
 def _or_zeros(cotangent: Any, output: Any) -> Any:

@@ -12,7 +12,7 @@ from opweave.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from opweave.runtime.call.convention import Convention, is_python_scalar
 from opweave.runtime.gpu.device import Gpu
 from opweave.runtime.gpu.resident import Resident
-from opweave.runtime.memory.array import Buffer, in_place, row_major
+from opweave.runtime.memory.array import in_place, is_mutable, row_major
 from opweave.runtime.plan import Layout, Plan
 
 
@@ -77,9 +77,7 @@ class Expected:
 
     def _unaliased(self, values: Sequence[Any]) -> list[Any]:
         labels = self.convention.labels
-        buffers = [
-            (label, x) for label, x in zip(labels, values, strict=True) if isinstance(x, Buffer)
-        ]
+        buffers = [(label, x) for label, x in zip(labels, values, strict=True) if is_mutable(x)]
         for i, (label, buffer) in enumerate(buffers):
             if twin := next((other for other, x in buffers[:i] if x is buffer), None):
                 raise ArgumentError(
@@ -96,7 +94,7 @@ class Expected:
     def _placed(self, label: str, value: Any, on_gpu: bool) -> Any:
         """A tensor where the entry point can take it. A buffer cannot be moved."""
         gpu = self.gpu if on_gpu else None
-        if isinstance(value, Buffer) and value._device_name != (name := gpu.name if gpu else "cpu"):
+        if is_mutable(value) and value._device_name != (name := gpu.name if gpu else "cpu"):
             raise DeviceError(
                 f"{self.convention.name}: the buffer {label} is on {value._device_name}, "
                 f"not {name}",
@@ -115,7 +113,7 @@ class Expected:
         self, label: str, leaf: Any, layout: Layout, is_buffer: bool, scalar: type | None
     ) -> Any:
         name = self.convention.name
-        if isinstance(leaf, Buffer) != is_buffer:
+        if is_mutable(leaf) != is_buffer:
             raise ArgumentError(
                 f"{name}: the argument {label} must {'' if is_buffer else 'not '}be a dsl.Buffer"
             )

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Self, TypeVar
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, TypeGuard, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from opweave.devices import CPU, DeviceRef
-from opweave.dtypes import DType
-from opweave.errors import ArgumentError
+from opweave.dtypes import DType, as_dtype
+from opweave.errors import ArgumentError, DTypeError, ShapeError
 from opweave.runtime.gpu import dlpack
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.resident import Resident
@@ -227,20 +228,140 @@ class Buffer(_Tensor):
     """A mutable argument, which starts as a copy of `array`. Graphs update it in place.
 
     `np.asarray` and DLPack give a live view of it, except that `np.asarray` copies from a GPU.
+
+    It is also MAX's driver buffer: `Buffer(dtype, shape, device)` is filled with zeros.
     """
 
     __slots__ = ()
 
+    is_contiguous = True
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if "dtype" in options or (args and isinstance(args[0], DType)):
+            self._allocate(*args, **options)
+        else:
+            super().__init__(*args, **options)
+
+    def _allocate(self, dtype: DType, shape: Sequence[int], device: Any = None) -> None:
+        super().__init__(np.zeros(shape, as_dtype(dtype).to_numpy()), device or "cpu")
+
+    @classmethod
+    def zeros(cls, shape: Sequence[int], dtype: DType, device: Any = None) -> Self:
+        return cls(dtype=dtype, shape=shape, device=device)
+
+    @classmethod
+    def scalar(cls, value: Any, dtype: DType, device: Any = None) -> Self:
+        return cls(np.array(value, as_dtype(dtype).to_numpy()).reshape(()), device or "cpu")
+
+    @classmethod
+    def from_numpy(cls, array: Any) -> Self:
+        return cls.from_dlpack(array)
+
+    @classmethod
+    def from_dlpack(cls, array: Any, *, copy: bool | None = None) -> Self:
+        """It has the array's own memory if that is writable, row-major and on the CPU.
+
+        `copy=True` always copies, and `copy=False` raises if it would have to.
+        """
+        data = in_place(array)
+        is_own = isinstance(array, Buffer)
+        can_share = is_own or (hasattr(array, "dtype") and _is_shareable(data))
+        if can_share and not copy:
+            return wrap(cls, data if is_own else Buffer.sharing(np.asarray(data))._data)
+        if copy is False:
+            raise ArgumentError("a buffer can share only a writable, row-major array on the CPU")
+        return cls(array, data.gpu.name if isinstance(data, Resident) else "cpu")
+
     @staticmethod
     def sharing(array: npt.NDArray[Any]) -> Buffer:
         """A buffer on the CPU that is the memory of a writable, row-major array: no copy."""
-        is_plain = isinstance(array, np.ndarray) and array.dtype.isnative
-        if not (is_plain and array.flags.c_contiguous and array.flags.writeable):
+        if not _is_shareable(array):
             raise ArgumentError(
                 "a buffer can share only a writable, row-major NumPy array",
                 "dsl.Buffer(array) makes a copy of any other.",
             )
         return wrap(Buffer, to_numpy(array).view(DType.from_numpy(array.dtype).to_numpy()))
+
+    @property
+    def rank(self) -> int:
+        return self.ndim
+
+    @property
+    def num_elements(self) -> int:
+        return self.size
+
+    @property
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def is_host(self) -> bool:
+        return self.device.is_cpu()
+
+    def copy(self, device: Any = None) -> Self:
+        return type(self)(self, device or self._device_name)
+
+    def contiguous(self) -> Self:
+        return self.copy()
+
+    def view(self, dtype: DType, shape: Sequence[int] | None = None) -> Self:
+        """The same memory as another dtype. Without `shape`, the last axis changes to fit."""
+        data, wanted = self._data, as_dtype(dtype).to_numpy()
+        if shape is None:
+            shape = [
+                *self.shape[:-1],
+                *(n * self.element_size // wanted.itemsize for n in self.shape[-1:]),
+            ]
+        sizes = tuple(map(int, shape))
+        if min(sizes, default=0) < 0 or math.prod(sizes) * wanted.itemsize != data.nbytes:
+            raise ShapeError(
+                f"cannot view {as_dtype(self.dtype)}{[*self.shape]} as {as_dtype(dtype)}{[*sizes]}"
+            )
+        if isinstance(data, Resident):
+            return wrap(type(self), Resident(data.gpu, data.owner, data.address, wanted, sizes))
+        return wrap(type(self), data.reshape(-1).view(wanted).reshape(sizes))
+
+    def inplace_copy_from(self, src: Any) -> None:
+        """Overwrites the elements with those of a tensor that has as many, of the same dtype."""
+        source = row_major(in_place(src))
+        if source.dtype != self.dtype or source.size != self.size:
+            raise (ShapeError if source.dtype == self.dtype else DTypeError)(
+                f"cannot copy {source.size} elements of {source.dtype} "
+                f"into {self.size} of {self.dtype}"
+            )
+        if isinstance(data := self._data, Resident):
+            with data.gpu:
+                data.gpu.upload(data.address, source)
+        else:
+            data[...] = source.reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A buffer, which shares this one's memory if the part is in one piece on the CPU."""
+        keys = index if isinstance(index, tuple) else (index,)
+        # With an ellipsis, NumPy gives one element as a view too.
+        part = self.to_numpy()[keys if any(key is ... for key in keys) else (*keys, ...)]
+        return Buffer.from_dlpack(part).to(self._device_name)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        (elements := self.to_numpy())[index] = value
+        if not self.is_host:
+            self.inplace_copy_from(elements)
+
+    def _aligned(self, alignment: int | None = None) -> bool:
+        """MAX's layers ask this of the weights that they load."""
+        data = self._data
+        address = data.address if isinstance(data, Resident) else data.ctypes.data
+        return address % (alignment or as_dtype(self.dtype).align) == 0
+
+
+def _is_shareable(array: Any) -> bool:
+    is_plain = isinstance(array, np.ndarray) and array.dtype.isnative
+    return bool(is_plain and array.flags.c_contiguous and array.flags.writeable)
+
+
+def is_mutable(x: Any) -> TypeGuard[Buffer]:
+    """Whether a graph takes `x` as a buffer. A MAX model's result counts as an array."""
+    return isinstance(x, Buffer) and not isinstance(x, Array)
 
 
 Holder = TypeVar("Holder", bound=_Tensor)

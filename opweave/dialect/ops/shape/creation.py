@@ -20,7 +20,7 @@ from opweave.dialect.ops.shape.views import broadcast_to
 from opweave.dims import DimLike
 from opweave.dtypes import DType, as_dtype, integer_range
 from opweave.errors import ArgumentError, DTypeError, TraceError
-from opweave.runtime.memory.array import Buffer, to_numpy
+from opweave.runtime.memory.array import is_mutable, to_numpy
 
 __all__ = ["constant", "constant_external", "full", "shape_to_tensor", "zeros_like"]
 
@@ -68,7 +68,9 @@ def constant(value: Any, dtype: DType | None = None, device: DeviceRef | None = 
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(value, Value):
         raise TraceError(f"a traced {value.type} is not a constant", "Use it as it is.")
-    if isinstance(value, Buffer):  # As a constant, it would silently miss every later store.
+    if is_mutable(value) and scope.recorder and scope.recorder.follows_max:
+        value = np.array(value)  # MAX has no other kind of array.
+    if is_mutable(value):  # As a constant, it would silently miss every later store.
         raise ArgumentError(
             "a graph cannot capture a dsl.Buffer",
             "Pass it as an argument. To freeze what it holds now, capture np.array(buffer).",
