@@ -11,6 +11,7 @@ from opweave.dialect.core.types import TensorType
 from opweave.dialect.ops.custom import kernels
 from opweave.dialect.ops.custom.kernel_body import max_over, min_over, sum_over
 from opweave.dialect.ops.custom.kernels import CustomKernel
+from opweave.dsl.max.kernels import BUILT_IN, call_built_in
 from opweave.errors import ArgumentError, DeviceError
 
 __all__ = [
@@ -81,6 +82,9 @@ def _emit(
     if not all(isinstance(type_, TensorType) for type_ in types):
         raise ArgumentError(f"out_types must be a list of TensorType, not {out_types!r}")
     types = [type_._placed(place) for type_ in types]
+    if op is kernels.custom_op and name in BUILT_IN and name not in kernels.KERNELS:
+        with graph.changed(device=place):
+            return call_built_in(name, operands, types, {} if parameters is None else parameters)
     for type_ in (*(x.type for x in operands), *types):
         if type_.device != place:
             raise DeviceError(f"{name} runs on {place}, but a {type_} is on {type_.device}")
@@ -100,6 +104,7 @@ def custom(
     """Calls a registered kernel or host callback, and returns a tensor for each of `out_types`.
 
     `parameters` are its keyword arguments. Without `device`, it runs where its operands are.
+    MAX's `rms_norm` and `group_norm` need no registration.
     """
     return _emit(kernels.custom_op, name, device, values, out_types, parameters)
 

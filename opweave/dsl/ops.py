@@ -41,6 +41,8 @@ from opweave.dialect.ops import (
 from opweave.dialect.ops.indexing.patterns import repeat
 from opweave.dialect.ops.pytorch.constructors import empty
 from opweave.dsl.custom import custom, inplace_custom, max_over, min_over, sum_over
+from opweave.dsl.max import random
+from opweave.dsl.max.values import TensorValue, TensorValueLike
 
 
 __all__ = [name for name in dir() if not name.startswith("_")]

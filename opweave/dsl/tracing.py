@@ -27,6 +27,7 @@ class Recorder:
         self.named, self.snapshots = dict(named), snapshots or Snapshots()
         self.prefix = ""  # For the weights of the subgraph that is being traced.
         self.arrays: dict[str, Weight | None] = {}  # None until a weight is supplied.
+        self.seeds: list[Any] = []  # What `ops.random.set_seed` was given, in order.
         self._of_subgraphs: dict[str, Any] = {}
         self._subgraphs: list[Snapshots] = []  # Of those that are being traced, and have their own.
         self._values: dict[Any, Value] = {}

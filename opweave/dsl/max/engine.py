@@ -1,67 +1,17 @@
-"""MAX's engine and driver: sessions, models, devices and the tensors that models exchange."""
+"""MAX's engine: sessions, and the models that they compile."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from opweave.devices import DeviceRef
 from opweave.dialect.core.types import BufferType, Type
+from opweave.dsl.max.driver import CPU, Tensor, usable
 from opweave.dsl.max.graph import Graph
-from opweave.dtypes import DType, as_dtype
-from opweave.errors import ArgumentError, DeviceError
+from opweave.dtypes import DType
+from opweave.errors import ArgumentError
 from opweave.runtime.executable import Executable
-from opweave.runtime.gpu.discovery import APIS, device_count, open_gpu
 from opweave.runtime.memory.array import Array, Buffer, wrap
-
-
-def CPU(id: int = 0) -> DeviceRef:  # noqa: N802
-    """The host. A device is its own `DeviceRef`."""
-    return DeviceRef.CPU(id)
-
-
-def Accelerator(id: int = 0) -> DeviceRef:  # noqa: N802
-    """A GPU. Raises `DeviceError` if neither CUDA nor Vulkan has it."""
-    return _usable(DeviceRef.GPU(id))
-
-
-def accelerator_count() -> int:
-    """How many GPUs a session can use."""
-    for api in APIS:
-        with contextlib.suppress(DeviceError):
-            return device_count(api)
-    return 0
-
-
-def _usable(device: Any) -> DeviceRef:
-    if (reference := DeviceRef.from_device(device)).is_gpu():
-        open_gpu(device)
-    return reference
-
-
-class Tensor(Array):
-    """A model's input or result. Passed as a buffer input, it is updated in place."""
-
-    __slots__ = ()
-
-    @classmethod
-    def from_dlpack(cls, array: Any) -> Tensor:
-        """A copy of a DLPack tensor."""
-        return cls(array)
-
-    @classmethod
-    def zeros(cls, shape: Sequence[int], dtype: DType, device: Any = None) -> Tensor:
-        return cls(np.zeros(shape, as_dtype(dtype).to_numpy()), device or "cpu")
-
-    @property
-    def rank(self) -> int:
-        return self.ndim
-
-    def copy(self, device: Any = None) -> Tensor:
-        return Tensor(self, device or self._device_name)
 
 
 class TensorSpec(NamedTuple):
@@ -86,20 +36,27 @@ class Model:
         self.executable = executable
         self.input_metadata = _specs("input", graph.input_types)
         self.output_metadata = _specs("output", graph.output_types)
+        self.input_devices = [type_.device for type_ in graph.input_types]
+        self.output_devices = [type_.device for type_ in graph.output_types]
         self._buffers = {i for i, t in enumerate(graph.input_types) if isinstance(t, BufferType)}
 
     def execute(self, *args: Any) -> list[Tensor]:
-        """Runs the model on one array, tensor or number for each input."""
+        """Runs the model on one buffer, array or number for each input."""
         given: list[Any] = list(args)
         buffers: dict[int, Buffer] = {}  # One for each tensor, so that passing it twice is refused.
         for i, x in enumerate(args):
-            if isinstance(x, Tensor) and i in self._buffers:
+            if i not in self._buffers:
+                given[i] = wrap(Array, x._data) if isinstance(x, Buffer) else x
+            elif isinstance(x, Buffer):
                 given[i] = buffers.setdefault(id(x), wrap(Buffer, x._data))
-            elif isinstance(x, Tensor):
-                given[i] = wrap(Array, x._data)
         return [wrap(Tensor, result._data) for result in self.executable(*given)]
 
-    __call__ = execute
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Tensor]:
+        """`execute`, in which inputs may also be given by their names in `input_metadata`."""
+        names = [spec.name for spec in self.input_metadata[len(args) :]]
+        if kwargs and kwargs.keys() != set(names):
+            raise ArgumentError(f"the inputs that are left are {names}, not {[*kwargs]}")
+        return self.execute(*args, *(kwargs[name] for name in names if kwargs))
 
 
 class InferenceSession:
@@ -118,7 +75,7 @@ class InferenceSession:
     ) -> None:
         if isinstance(devices, str) or not isinstance(devices, Iterable | None):
             raise ArgumentError(f"devices must be a list, such as [CPU()], not {devices!r}")
-        self.devices = [_usable(device) for device in devices or [CPU()]]
+        self.devices = [usable(device) for device in devices or [CPU()]]
 
     def load(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from opweave import size_questions
-from opweave.devices import CPU
+from opweave.devices import CPU, DeviceRef
 from opweave.dialect import ops
 from opweave.dialect.core import graph
 from opweave.dialect.core.checking import check_symbols
@@ -18,7 +18,8 @@ from opweave.dialect.core.nodes import Block, Value
 from opweave.dialect.core.types import BufferType, TensorType, Type
 from opweave.dsl import tracing
 from opweave.dsl.graphs import GraphFunction
-from opweave.dsl.max.values import Weight
+from opweave.dsl.max.constants import contents
+from opweave.dsl.max.weights import Weight
 from opweave.errors import ArgumentError, TraceError
 from opweave.runtime.memory.weights import Weight as Captured
 
@@ -30,6 +31,13 @@ class _Recorder(tracing.Recorder):
         """Names a captured array so that no weight which is declared later can clash with it."""
         type_ = TensorType(weight.array.dtype, weight.array.shape, scope.device)
         return self._argument((weight.digest, type_), f"<array {len(self.arrays)}>", weight, type_)
+
+
+class _Body(Block):
+    def truth_of(self, value: Value) -> bool | None:
+        """MAX's layers branch on comparisons of constants."""
+        found = contents(value) if value.type.size == 1 else None
+        return None if found is None else bool(found)
 
 
 class _Open(threading.local):
@@ -83,8 +91,8 @@ class Graph:
         if forward is None and (args or kwargs):
             raise ArgumentError(f"{name} has no forward to take the arguments {[*args, *kwargs]}")
         self.name, self.input_types = name, [*map(_input_type, input_types)]
-        self._body, self._recorder = Block(self.input_types), _Recorder({})
-        self._blocks = [self._body]  # Those that are open; none once the graph has its output.
+        self._body, self._recorder = _Body(self.input_types), _Recorder({})
+        self._blocks: list[Block] = [self._body]  # The open ones; none once it has its output.
         self.inputs = tuple(self._body.args)
         if forward is not None:
             with self:
@@ -127,6 +135,11 @@ class Graph:
     def output_types(self) -> list[Type]:
         self._check_complete()
         return self._body.types
+
+    @property
+    def device_chains(self) -> dict[DeviceRef, None]:
+        """The devices in use, as keys. Effects keep program order, so none has a chain."""
+        return dict.fromkeys(sorted(Function(self.name, self._body).devices(), key=str))
 
     @property
     def weight_names(self) -> list[str]:
