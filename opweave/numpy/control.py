@@ -76,7 +76,7 @@ class _Slots:
     def _settled(self, model: Any, x: Any) -> Any:
         old, new, dtype = operand(model), operand(x), common_dtype((model, x))
         if is_weak(model) and (dtype != old.dtype or not is_weak(x)):
-            model = wrap(np.zeros(new.shape if not old.shape else old.shape, dtype))
+            model = wrap(np.zeros((), dtype))
             model._is_weak = is_weak(x)
             old = model
         if dtype != old.dtype or (new.dtype != dtype and not is_weak(x)):

@@ -68,7 +68,9 @@ def _executable(
     for x in operands:
         x._contents()
     names = axes() if axes else [own_axes(x, f"x{i}_") for i, x in enumerate(operands)]
-    types = tuple(dsl.TensorType(x.dtype, shape) for x, shape in zip(operands, names, strict=True))
+    types = tuple(
+        dsl.TensorType(x.dtype, [*shape]) for x, shape in zip(operands, names, strict=True)
+    )
 
     def eager(*values: dsl.Value) -> Any:
         sizes = [_as_dim(x, f"size{i}") for i, x in enumerate(values[len(types) :])]
@@ -86,11 +88,6 @@ def _as_dim(count: dsl.Value, name: str) -> dsl.Dim:
 
 def own_axes(x: ndarray, stem: str = "axis") -> list[str | int]:
     return [f"{stem}{axis}" for axis in range(x.ndim)]
-
-
-def spelled(*letters: str) -> Callable[[], Names]:
-    """Axes with a letter each, for operands whose shapes have been checked."""
-    return lambda: letters
 
 
 def concretely(function: Callable[..., Any], *args: Any) -> Any:

@@ -37,7 +37,7 @@ def flat_or_along(x: Any, axis: int | None) -> tuple[ndarray, int]:
 
 def _as_positions(indices: Any) -> ndarray:
     found = operand(indices)
-    if found.size and found.dtype.kind not in "biu":
+    if found.size != 0 and found.dtype.kind not in "biu":
         raise BoundsError(f"indices must be integers, not {found.dtype}")
     return found if found.dtype.kind in "iu" else cast(found, INT)
 

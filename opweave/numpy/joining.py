@@ -189,7 +189,7 @@ def tile(x: Any, repetitions: Any, /) -> ndarray:
 
 def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> ndarray:
     x, axis = (ravel(x), 0) if axis is None else (operand(x), as_axis(axis, operand(x).ndim))
-    if (counts := operand(repeats)).dtype.kind not in "biu" and counts.size:
+    if (counts := operand(repeats)).dtype.kind not in "biu" and counts.size != 0:
         raise DTypeError(f"repeats must be integers, not {counts.dtype}")
     if isinstance(repeats, Dim) or (counts.size == 1 and has_contents(counts)):
         count = as_shape(repeats if isinstance(repeats, Dim) else counts.item())

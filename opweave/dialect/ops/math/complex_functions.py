@@ -1,4 +1,4 @@
-"""The elementary functions of complex numbers, with the branch cuts of C and NumPy.
+"""The elementary functions of complex numbers, with the branch cuts and special values of C.
 
 The inverse functions follow Kahan, "Branch cuts for complex elementary functions".
 """
@@ -7,6 +7,7 @@ import math
 
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.core.patterns import splat_value
+from opweave.dialect.core.promotion import dense
 from opweave.dialect.ops.math.arithmetic import copysign, maximum, minimum, pow
 from opweave.dialect.ops.math.complex_numbers import complex_op
 from opweave.dialect.ops.math.elementary import (
@@ -34,7 +35,7 @@ from opweave.dialect.ops.math.elementary import (
     tan,
     tanh,
 )  # fmt: skip
-from opweave.dialect.ops.math.logic import is_inf, where
+from opweave.dialect.ops.math.logic import is_inf, is_nan, isfinite, where
 
 __all__: list[str] = []
 
@@ -44,6 +45,15 @@ MOST_MULTIPLIED = 100  # A whole power up to this is made of products, and so ma
 def _times(size: Value, factor: Value) -> Value:
     """A factor of 0 stays one, however large `size` is."""
     return where(factor == 0, factor, size * factor)
+
+
+def _in_any_direction(x: Value, size: Value, factor: Value) -> Value:
+    """The product. For an infinite `x`, the size stays as it is if its direction is unknown."""
+    return where(is_inf(x) & is_nan(factor), size, size * factor)
+
+
+def _unless_infinite(z: Value, limit: tuple[Value, Value], real: Value, imag: Value) -> Value:
+    return complex_op(where(is_inf(z), limit[0], real), where(is_inf(z), limit[1], imag))
 
 
 def _quarter_turn(z: Value) -> Value:
@@ -60,22 +70,26 @@ def _(z: Value) -> Value:
     first = where(z.real > 80, z.real / 2, z.real)
     size, rest = exp(first), where(z.real > 80, exp(first), 1)
     turn = where(z.real == -math.inf, 0, z.imag)
-    return complex_op(*(_times(rest, _times(size, wave(turn))) for wave in (cos, sin)))
+    real = rest * _in_any_direction(z.real, size, cos(turn))
+    return complex_op(real, _times(rest, _times(size, sin(turn))))
 
 
 @expm1.on_complex
 def _(z: Value) -> Value:
     half = sin(z.imag / 2)
-    real = expm1(z.real) * cos(z.imag) - 2 * half * half
-    return complex_op(real, _times(exp(z.real), sin(z.imag)))
+    real = expm1(z.real) * cos(z.imag) - 2 * half * half + 0.0
+    plain = exp(z)
+    return complex_op(where(abs(z.real) < 1, real, plain.real - 1), plain.imag)
 
 
 @log.on_complex
 def _(z: Value) -> Value:
     large, small = (pick(abs(z.real), abs(z.imag)) for pick in (maximum, minimum))
     near = log1p((large - 1) * (large + 1) + small * small) / 2
-    scale = where(large > 2, 0.5, large * 0 + 1)  # The magnitude itself may overflow.
-    far = log(hypot(z.real * scale, z.imag * scale)) + where(large > 2, math.log(2), large * 0)
+    scale = where(large > 2, 0.5, dense(None, large) + 1)  # The magnitude itself may overflow.
+    far = log(hypot(z.real * scale, z.imag * scale)) + where(
+        large > 2, math.log(2), dense(None, large)
+    )
     return complex_op(where((large > 0.5) & (large < 2), near, far), atan2(z.imag, z.real))
 
 
@@ -124,12 +138,15 @@ def _(z: Value, w: Value) -> Value:
 
 @sinh.on_complex
 def _(z: Value) -> Value:
-    return complex_op(sinh(z.real) * cos(z.imag), _times(cosh(z.real), sin(z.imag)))
+    real = _in_any_direction(z.real, sinh(z.real), cos(z.imag))
+    real = where((z.real == 0) & is_nan(real), z.real, real)
+    return complex_op(real, _times(cosh(z.real), sin(z.imag)))
 
 
 @cosh.on_complex
 def _(z: Value) -> Value:
-    return complex_op(cosh(z.real) * cos(z.imag), _times(sinh(z.real), sin(z.imag)))
+    imag = where((z.real == 0) & ~isfinite(z.imag), 0, _times(sinh(z.real), sin(z.imag)))
+    return complex_op(_in_any_direction(z.real, cosh(z.real), cos(z.imag)), imag)
 
 
 @tanh.on_complex
@@ -137,8 +154,11 @@ def _(z: Value) -> Value:
     is_far, slope = abs(z.real) > 20, tan(z.imag)
     secant, s = 1 + slope * slope, sinh(where(is_far, 0, z.real))
     below = 1 + secant * s * s
-    real = where(is_far, tanh(z.real), secant * sqrt(1 + s * s) * s / below)
-    return complex_op(real, slope * where(is_far, 4 * exp(-2 * abs(z.real)) / secant, 1 / below))
+    real = where(is_far, tanh(z.real) + 0 * slope, secant * sqrt(1 + s * s) * s / below)
+    imag = _times(where(is_far, 4 * exp(-2 * abs(z.real)) / secant, 1 / below), slope)
+    is_settled = is_inf(z.real)
+    real = where(is_settled | (z.real == 0), tanh(z.real), real)
+    return complex_op(real, where(is_settled, copysign(0, z.imag), imag))
 
 
 def _roots_beside_one(z: Value) -> tuple[Value, Value]:
@@ -150,19 +170,23 @@ def _roots_beside_one(z: Value) -> tuple[Value, Value]:
 def _(z: Value) -> Value:
     a, b = _roots_beside_one(z)
     real = atan2(z.real, a.real * b.real - a.imag * b.imag)
-    return complex_op(real, asinh(a.real * b.imag - a.imag * b.real))
+    limit = atan2(z.real, abs(z.imag)), copysign(math.inf, z.imag)
+    imag = asinh(a.real * b.imag - a.imag * b.real)
+    return _unless_infinite(z, limit, where(z.real == 0, z.real, real), imag)
 
 
 @acos.on_complex
 def _(z: Value) -> Value:
     a, b = _roots_beside_one(z)
-    return complex_op(2 * atan2(a.real, b.real), asinh(b.real * a.imag - b.imag * a.real))
+    real = where(z.real == 0, math.pi / 2, 2 * atan2(a.real, b.real))
+    limit = atan2(abs(z.imag), z.real), -copysign(math.inf, z.imag)
+    return _unless_infinite(z, limit, real, asinh(b.real * a.imag - b.imag * a.real))
 
 
 @acosh.on_complex
 def _(z: Value) -> Value:
-    a, b = (sqrt(complex_op(z.real + one, z.imag)) for one in (-1, 1))
-    return complex_op(asinh(a.real * b.real + a.imag * b.imag), 2 * atan2(a.imag, b.real))
+    turned = acos(z)
+    return complex_op(abs(turned.imag), copysign(turned.real, z.imag))
 
 
 @atanh.on_complex
@@ -172,7 +196,8 @@ def _(z: Value) -> Value:
     is_at_pole = distance < 1e-9  # There the square of the distance may underflow.
     ratio = where(is_at_pole, 2 * (math.log(2) - log(distance)), log1p(x / distance / distance * 4))
     turn = atan2(y, ((1 - x) * (1 + x) - y * y) / 2)
-    return complex_op(copysign(ratio / 4, z.real), turn / 2)
+    limit = copysign(0, z.real), where(is_nan(y), y, copysign(math.pi / 2, y))
+    return _unless_infinite(z, limit, where(x == 0, z.real, copysign(ratio / 4, z.real)), turn / 2)
 
 
 cos.on_complex(lambda z: cosh(_quarter_turn(z)))
