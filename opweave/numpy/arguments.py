@@ -70,7 +70,7 @@ def operand(x: Any, dtype: NumpyDType | None = None) -> ndarray:
     if isinstance(x, Value | Dim):
         return _of_value(Dim.trace(x) if isinstance(x, Dim) else x)
     if _is_traced(x):
-        return FUNCTIONS["stack"]([operand(item, dtype) for item in x])  # type: ignore[no-any-return]
+        return FUNCTIONS["stack"]([operand(item, dtype) for item in x])
     try:
         if type(x) in NUMBERS:
             return wrap(np.array(x, dtype or NUMBERS[type(x)]))

@@ -11,7 +11,7 @@ import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -21,7 +21,8 @@ from opweave.errors import ArgumentError, DeviceError, DTypeError, TraceError
 from opweave.runtime.gpu.dlpack import export_from_host
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
-FUNCTIONS: dict[str, Any] = {}  # They are written in terms of this type, so the package fills it.
+Function: TypeAlias = Callable[..., "ndarray"]
+FUNCTIONS: dict[str, Function] = {}  # They are written in terms of arrays, so the package fills it.
 _UFUNC_NAMES = {"absolute": "abs", "conjugate": "conj", "true_divide": "divide"}
 
 
@@ -36,7 +37,7 @@ def check_device(device: Any) -> None:
         )
 
 
-def _method(name: str) -> Any:
+def _method(name: str) -> Function:
     def method(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         if out is not None:  # NumPy's own functions pass None.
             raise ArgumentError(f"{name} takes no out", "Assign its result: out[...] = ...")
@@ -45,11 +46,15 @@ def _method(name: str) -> Any:
     return method
 
 
-def _unary(name: str) -> Any:
+def _attribute(name: str) -> ndarray:
+    return cast("ndarray", property(_method(name)))
+
+
+def _unary(name: str) -> Function:
     return lambda x: _like_python(FUNCTIONS[name](x), x, x)
 
 
-def _binary(name: str, swap: bool = False) -> Any:
+def _binary(name: str, swap: bool = False) -> Function:
     def method(x: ndarray, y: Any) -> Any:
         if type(y) is not ndarray and not isinstance(y, _OPERANDS) and not hasattr(y, "__array__"):
             return NotImplemented
@@ -68,7 +73,7 @@ def _like_python(result: ndarray, x: Any, y: Any) -> ndarray:
     return result
 
 
-def _in_place(name: str) -> Any:
+def _in_place(name: str) -> Function:
     plain = _binary(name)
 
     def method(x: ndarray, y: Any) -> Any:
@@ -83,7 +88,7 @@ def _in_place(name: str) -> Any:
     return method
 
 
-def _operators(name: str) -> tuple[Any, Any, Any]:
+def _operators(name: str) -> tuple[Function, Function, Function]:
     return _binary(name), _binary(name, swap=True), _in_place(name)
 
 
@@ -109,7 +114,7 @@ class ndarray:  # noqa: N801
 
     @property
     def ndim(self) -> int:
-        return self._data.ndim  # type: ignore[no-any-return]
+        return len(self._data.shape)
 
     @property
     def size(self) -> Any:
@@ -117,8 +122,8 @@ class ndarray:  # noqa: N801
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        dtype = self._data.dtype
-        return dtype.to_numpy() if type(self._data) is Value else dtype  # type: ignore[no-any-return]
+        data: Value | np.ndarray[Any, Any] = self._data
+        return data.dtype.to_numpy() if isinstance(data, Value) else data.dtype
 
     @property
     def itemsize(self) -> int:
@@ -129,8 +134,8 @@ class ndarray:  # noqa: N801
         return self.size * self.itemsize
 
     device = "cpu"
-    T, mT = property(_method("transpose")), property(_method("matrix_transpose"))  # noqa: N815
-    real, imag = property(_method("real")), property(_method("imag"))
+    T, mT = _attribute("transpose"), _attribute("matrix_transpose")  # noqa: N815
+    real, imag = _attribute("real"), _attribute("imag")
     at = property(_method("_at"))
 
     def _traced(self) -> Value:
@@ -142,7 +147,7 @@ class ndarray:  # noqa: N801
                 f"an array of shape {self.shape} has no contents while its function is traced",
                 "Use cond, while_loop or where, or make the argument static.",
             )
-        return self._data  # type: ignore[no-any-return]
+        return cast("np.ndarray[Any, Any]", self._data)
 
     def _viewing(
         self,
@@ -231,11 +236,11 @@ class ndarray:  # noqa: N801
         return self._contents().tolist()
 
     def reshape(self, *shape: Any, **options: Any) -> ndarray:
-        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, **options)  # type: ignore[no-any-return]
+        return FUNCTIONS["reshape"](self, shape[0] if len(shape) == 1 else shape, **options)
 
     def transpose(self, *axes: Any) -> ndarray:
         is_listed = len(axes) == 1 and not isinstance(axes[0], int)
-        return FUNCTIONS["transpose"](self, axes[0] if is_listed else axes or None)  # type: ignore[no-any-return]
+        return FUNCTIONS["transpose"](self, axes[0] if is_listed else axes or None)
 
     def flatten(self, order: str = "C") -> ndarray:
         return wrap(self.ravel(order)._data)
@@ -288,7 +293,7 @@ class ndarray:  # noqa: N801
         return round(float(self)) if digits is None else self.round(digits)
 
     def __getitem__(self, key: Any, /) -> ndarray:
-        return FUNCTIONS["_getitem"](self, key)  # type: ignore[no-any-return]
+        return FUNCTIONS["_getitem"](self, key)
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         self._assign(self.at[key].set(value))
@@ -308,7 +313,7 @@ class ndarray:  # noqa: N801
     __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
     __divmod__, __rdivmod__ = _method("divmod"), _binary("divmod", swap=True)
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __neg__, __pos__ = _unary("negative"), _unary("positive")

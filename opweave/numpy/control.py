@@ -179,7 +179,8 @@ def scan(
         )
         return slots.arrays(last), as_arrays(ys)
 
-    return _staged(traced, init, xs)  # type: ignore[no-any-return]
+    last, ys = _staged(traced, init, xs)
+    return last, ys
 
 
 def fori_loop(

@@ -120,7 +120,7 @@ empty, empty_like = zeros, zeros_like  # No result shows memory that nothing wro
 
 
 def positions(count: Any) -> ndarray:
-    return run(lambda n: ops.arange(n), sizes=as_shape(count))  # type: ignore[no-any-return]
+    return run(lambda n: ops.arange(n), sizes=as_shape(count))
 
 
 def arange(
@@ -144,7 +144,7 @@ def arange(
         first, by = (operand((x + 2**63) % 2**64 - 2**63) for x in (start, step))
     else:
         first, by = operand(float(start)), operand(float(step))
-    return run(  # type: ignore[no-any-return]
+    return run(
         lambda first, by, n: converted(first + ops.cast(ops.arange(n), first.dtype) * by, wanted),
         *(first, by),
         sizes=[count],
@@ -202,7 +202,7 @@ def geomspace(
 
 
 def _above_diagonal(rows: Any, columns: Any) -> ndarray:
-    return positions(columns) - reshaped(positions(rows), [rows, 1])  # type: ignore[no-any-return]
+    return positions(columns) - reshaped(positions(rows), [rows, 1])
 
 
 def eye(
@@ -210,7 +210,7 @@ def eye(
 ) -> ndarray:
     check_device(device)
     wanted = FLOAT if dtype is None else as_dtype(dtype)
-    return run(  # type: ignore[no-any-return]
+    return run(
         lambda k, m, n: converted(ops.arange(n) == ops.unsqueeze(ops.arange(m), 1) + k, wanted),
         operand(k, INT),
         sizes=as_shape([n_rows, n_rows if n_cols is None else n_cols]),
@@ -233,7 +233,7 @@ def _triangle(x: Any, k: int, keeps: Callable[..., Any]) -> ndarray:
         rows, columns = (ops.arange(n) for n in x.shape[-2:])
         return ops.where(keeps(columns, ops.unsqueeze(rows, 1) + k), x, ops.zeros_like(x))
 
-    return run(triangle, broadcast_to(x, x.shape * 2) if x.ndim == 1 else x, operand(k, INT))  # type: ignore[no-any-return]
+    return run(triangle, broadcast_to(x, x.shape * 2) if x.ndim == 1 else x, operand(k, INT))
 
 
 def tril(x: Any, /, k: int = 0) -> ndarray:

@@ -36,16 +36,16 @@ def _dtype_of(x: Any) -> NumpyDType:
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> ndarray:
     """`x` converted. A float truncates, and saturates at an integer dtype's limits."""
     check_device(device)
-    x, dtype = operand(x), as_dtype(dtype)
-    if x.dtype == dtype and not (copy or x._is_weak):
-        return x
-    return run(lambda x: converted(x, dtype), x)
+    given, wanted = operand(x), as_dtype(dtype)
+    if given.dtype == wanted and not (copy or given._is_weak):
+        return given
+    return run(lambda x: converted(x, wanted), given)
 
 
 def cast(x: Any, dtype: NumpyDType) -> ndarray:
     """`x` in `dtype`. It is not copied if it has that already."""
-    x = operand(x, dtype)
-    return x if x.dtype == dtype else astype(x, dtype)
+    given = operand(x, dtype)
+    return given if given.dtype == dtype else astype(given, dtype)
 
 
 def result_type(*arrays_and_dtypes: Any) -> NumpyDType:
@@ -98,7 +98,7 @@ def finfo(type: Any, /) -> FloatLimits:
     """The limits of a float dtype, or of the parts of a complex one."""
     if not is_inexact(dtype := _dtype_of(type)):
         raise DTypeError(f"data type {dtype} is not inexact")
-    x = ml_dtypes.finfo(dtype)
+    x = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     numbers = map(float, (x.eps, x.max, x.min, x.tiny, x.tiny, x.resolution))
     return FloatLimits(x.bits, *numbers, x.dtype)  # type: ignore[arg-type, call-arg]
 

@@ -6,7 +6,7 @@ Outside a graph the function is compiled with every size symbolic, so once for i
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from opweave.dialect.core.graph import isolated, scope
 from opweave.errors import OpweaveError, user_source
 from opweave.numpy.arrays import ndarray, wrap
 
+Result = TypeVar("Result")
 Names: TypeAlias = Sequence[Sequence[str | int]]  # For each axis of each operand, or else 1.
 
 # Operands broadcast in several ways, so there may be more than one executable for a key.
@@ -23,21 +24,37 @@ _SERIALS: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDiction
 
 
 def run(
-    function: Callable[..., Any],
+    function: Callable[..., dsl.Value],
     *operands: ndarray,
     axes: Callable[[], Names] | None = None,
     sizes: Sequence[Any] = (),
-) -> Any:
-    """`function(*operands, *sizes)`, as an array or a tuple of them.
+) -> ndarray:
+    """`function(*operands, *sizes)`. What `function` closes over is compiled in, unlike `sizes`.
 
-    What `function` closes over is compiled in, so sizes go in `sizes`. `axes` names the operands'
-    axes where some must be equal, and raises if they are not.
+    `axes` names the operands' axes where some must be equal, and raises if they are not.
     """
+    return wrap(_results(function, operands, axes, sizes))
+
+
+def run_for_all(
+    function: Callable[..., Sequence[dsl.Value]],
+    *operands: ndarray,
+    axes: Callable[[], Names] | None = None,
+) -> tuple[ndarray, ...]:
+    """`run`, for several results."""
+    return tuple(map(wrap, _results(function, operands, axes, ())))
+
+
+def _results(
+    function: Callable[..., Any],
+    operands: Sequence[ndarray],
+    axes: Callable[[], Names] | None,
+    sizes: Sequence[Any],
+) -> Any:
     if scope.blocks:
         if axes:
             axes()
-        found = function(*[x._traced() for x in operands], *sizes)
-        return tuple(map(wrap, found)) if isinstance(found, tuple | list) else wrap(found)
+        return function(*[x._traced() for x in operands], *sizes)
     arrays = [x._data for x in operands]
     key: list[Any] = [getattr(function, "__code__", function), scope.finds_nans, len(sizes)]
     for cell in getattr(function, "__closure__", None) or ():
@@ -55,7 +72,7 @@ def run(
     except OpweaveError as error:
         error.source = user_source()  # The code knows only the line that first needed it.
         raise
-    return tuple([wrap(x._data) for x in found]) if type(found) is tuple else wrap(found._data)
+    return [x._data for x in found] if type(found) is tuple else found._data
 
 
 def _executable(
@@ -90,7 +107,7 @@ def own_axes(x: ndarray, stem: str = "axis") -> list[str | int]:
     return [f"{stem}{axis}" for axis in range(x.ndim)]
 
 
-def concretely(function: Callable[..., Any], *args: Any) -> Any:
+def concretely(function: Callable[..., Result], *args: Any) -> Result:
     """Calls it eagerly even inside a graph, so that sizes which follow from it are fixed ones."""
     with isolated():
         return function(*args)

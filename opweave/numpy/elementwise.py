@@ -23,7 +23,7 @@ from opweave.numpy.arguments import (
     operand,
     operands,
 )  # fmt: skip
-from opweave.numpy.arrays import ndarray
+from opweave.numpy.arrays import Function, ndarray
 from opweave.numpy.data_types import cast, finfo
 from opweave.numpy.eager import run
 
@@ -48,7 +48,7 @@ def _bool(dtype: NumpyDType) -> NumpyDType:
 
 def ufunc(
     name: str, compute: Callable[..., Value], rule: Rule = _same, kinds: str = "biufVc"
-) -> Any:
+) -> Function:
     """A function of arrays that applies `compute`, for the `kinds` of dtype that it takes."""
 
     def function(*args: Any) -> ndarray:
@@ -58,7 +58,7 @@ def ufunc(
             raise DTypeError(f"ufunc {name!r} not supported for the input type {common}")
         dtype = rule(common)
         arrays = [fitted(x, common if dtype == BOOL else dtype) for x in given]
-        return run(  # type: ignore[no-any-return]
+        return run(
             lambda *values: compute(*[converted(x, dtype) for x in values]),
             *arrays,
             axes=lambda: broadcast_axes(*arrays),
@@ -67,27 +67,27 @@ def ufunc(
     return function
 
 
-def _named(function: Any, name: str, doc: str = "") -> Any:
+def _named(function: Function, name: str) -> Function:
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc or f"NumPy's `{name}` of each element."
+    function.__doc__ = f"NumPy's `{name}` of each element."
     return function
 
 
 def unary(
     name: str, compute: Callable[..., Value], rule: Rule = _same, kinds: str = "biufVc"
-) -> Any:
+) -> Function:
     function = ufunc(name, compute, rule, kinds)
     return _named(lambda x, /: function(x), name)
 
 
 def binary(
     name: str, compute: Callable[..., Value], rule: Rule = _same, kinds: str = "biufVc"
-) -> Any:
+) -> Function:
     function = ufunc(name, compute, rule, kinds)
     return _named(lambda x1, x2, /: function(x1, x2), name)
 
 
-def _comparison(name: str, compute: Callable[..., Value], kinds: str = "biufV") -> Any:
+def _comparison(name: str, compute: Callable[..., Value], kinds: str = "biufV") -> Function:
     """Integers compare by their values, also where no dtype holds both."""
     plain = ufunc(name, compute, kinds=kinds)
 
@@ -167,7 +167,10 @@ trunc = unary("trunc", _for_numbers(ops.trunc), kinds=REAL)
 rint, fabs = unary("rint", ops.round, _float), unary("fabs", ops.abs, _float, REAL)
 negative = unary("negative", ops.negate, kinds=SIGNED)
 positive = unary("positive", lambda x: x, kinds=SIGNED)
-sign, square = unary("sign", ops.sign, kinds=SIGNED), unary("square", ops.square, _number)
+sign, square = (
+    unary("sign", lambda x: ops.sign(x) + 0, kinds=SIGNED),
+    unary("square", ops.square, _number),
+)
 reciprocal = unary("reciprocal", lambda x: ops.cast(1 / x, x.dtype), _number)
 conj, real, imag = unary("conj", ops.conj), unary("real", ops.real), unary("imag", ops.imag)
 isfinite, isinf = unary("isfinite", ops.isfinite), unary("isinf", ops.is_inf, _number)
@@ -235,8 +238,8 @@ def pow(x1: Any, x2: Any, /) -> ndarray:
             raise ShapeError("integers to negative integer powers are not allowed")
         b = float(b)
     if type(b) in (int, float) and b in _SMALL_POWERS:  # A graph multiplies for these.
-        return _SMALL_POWERS[b](cast(a, dtype))  # type: ignore[no-any-return]
-    return _any_power(a, b)  # type: ignore[no-any-return]
+        return _SMALL_POWERS[b](cast(a, dtype))
+    return _any_power(a, b)
 
 
 def divmod(x1: Any, x2: Any, /) -> tuple[ndarray, ndarray]:
@@ -250,12 +253,12 @@ def modf(x: Any, /) -> tuple[ndarray, ndarray]:
 
 def ldexp(x1: Any, x2: Any, /) -> ndarray:
     a, b = cast(x1, _float(operand(x1).dtype)), operand(x2)
-    return run(ops.ldexp, a, b, axes=lambda: broadcast_axes(a, b))  # type: ignore[no-any-return]
+    return run(ops.ldexp, a, b, axes=lambda: broadcast_axes(a, b))
 
 
 def angle(z: Any, deg: bool = False) -> ndarray:
     turn = atan2(imag(z), real(z))
-    return rad2deg(turn) if deg else turn  # type: ignore[no-any-return]
+    return rad2deg(turn) if deg else turn
 
 
 def round(x: Any, /, decimals: int = 0) -> ndarray:
@@ -269,10 +272,10 @@ def round(x: Any, /, decimals: int = 0) -> ndarray:
         else rint(x / scale) * scale
         if decimals
         else rint(x)
-    )  # type: ignore[no-any-return]
+    )
 
 
-def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> ndarray:
     """`x1` where `condition` holds and `x2` elsewhere. Alone, it gives `nonzero(condition)`."""
     mask = operand(condition)
     if x1 is None and x2 is None:
@@ -297,26 +300,28 @@ def clip(
         low = None if type(low) is int and low <= np.iinfo(x.dtype).min else low
         high = None if type(high) is int and high >= np.iinfo(x.dtype).max else high
     if low is not None and high is not None:
-        return _clamped(x, low, high)  # type: ignore[no-any-return]
-    return x.copy() if low is high else minimum(x, high) if low is None else maximum(x, low)  # type: ignore[no-any-return]
+        return _clamped(x, low, high)
+    return x.copy() if low is high else minimum(x, high) if low is None else maximum(x, low)
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> ndarray:
     a, b = (cast(x, as_inexact(common_dtype(operands((a, b))))) for x in (a, b))
     is_finite = isfinite(a) & isfinite(b)
     distance = abs(where(is_finite, a, 0) - where(is_finite, b, 0))
-    is_close = (a == b) | (is_finite & (distance <= atol + rtol * abs(where(is_finite, b, 0))))
-    return is_close | (isnan(a) & isnan(b)) if equal_nan else is_close  # type: ignore[no-any-return]
+    is_close: ndarray = (a == b) | (
+        is_finite & (distance <= atol + rtol * abs(where(is_finite, b, 0)))
+    )
+    return is_close | (isnan(a) & isnan(b)) if equal_nan else is_close
 
 
 def nan_to_num(
     x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> ndarray:
     if not is_inexact((x := operand(x)).dtype):
-        return x.copy()  # type: ignore[no-any-return]
+        return operand(x).copy()
     if x.dtype.kind == "c":
         re, im = (nan_to_num(part, copy, nan, posinf, neginf) for part in (real(x), imag(x)))
-        return re + 1j * im  # type: ignore[no-any-return]
+        return re + 1j * im
     largest = finfo(x).max
     found = where(isposinf(x), largest if posinf is None else posinf, where(isnan(x), nan, x))
     found = cast(where(isneginf(x), -largest if neginf is None else neginf, found), x.dtype)
@@ -331,7 +336,7 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> ndarray:
         raise ShapeError("list of cases must be same length as list of conditions, and not empty")
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         default = where(condition, choice, default)
-    return default  # type: ignore[no-any-return]
+    return operand(default)
 
 
 absolute, conjugate, power, mod, true_divide, around = abs, conj, pow, remainder, divide, round

@@ -82,7 +82,7 @@ def hfft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = None) -> 
 
 
 def ihfft(x: Any, /, n: int | None = None, axis: int = -1, norm: Norm = None) -> ndarray:
-    return conj(rfft(x, n, axis, _OPPOSITE.get(norm, norm)))  # type: ignore[no-any-return]
+    return conj(rfft(x, n, axis, _OPPOSITE.get(norm, norm)))
 
 
 def _lengths(x: ndarray, s: Sizes, axes: Sizes) -> list[tuple[Any, int]]:

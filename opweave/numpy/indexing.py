@@ -48,7 +48,7 @@ def take(x: Any, indices: Any, /, axis: int | None = None, mode: Mode = "raise")
         raise ArgumentError(f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
     if mode != "raise":
         at = cast(at, INT) % x.shape[axis] if mode == "wrap" else clip(at, 0, x.shape[axis] - 1)
-    return run(lambda x, at: ops.gather(x, at, axis), x, at)  # type: ignore[no-any-return]
+    return run(lambda x, at: ops.gather(x, at, axis), x, at)
 
 
 def _aligned(x: ndarray, at: ndarray, axis: int) -> list[ndarray]:
@@ -63,7 +63,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> ndarray:
     x, at = _aligned(x, _as_positions(indices), axis)
     names = own_axes(x)
     others = [*names[:axis], "count", *names[axis + 1 :]]
-    return run(lambda x, at: ops.take_along_axis(x, at, axis), x, at, axes=lambda: [names, others])  # type: ignore[no-any-return]
+    return run(lambda x, at: ops.take_along_axis(x, at, axis), x, at, axes=lambda: [names, others])
 
 
 def put_along_axis(arr: ndarray, indices: Any, values: Any, axis: int) -> None:
@@ -155,7 +155,7 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> ndarray
     if (x := operand(a)).ndim < 2:
         raise ShapeError("diag requires an array of at least two dimensions")
     x = moveaxis(x, as_axes((axis1, axis2), x.ndim), (-2, -1))
-    return x[_diagonal_key(*x.shape[-2:], offset)]
+    return x[_diagonal_key(x.shape[-2], x.shape[-1], offset)]
 
 
 def diagflat(v: Any, k: int = 0) -> ndarray:
@@ -163,7 +163,7 @@ def diagflat(v: Any, k: int = 0) -> ndarray:
     side = v.size + abs(k)
     at = positions(side)
     spread = zeros(side, v.dtype).at[max(k, 0) : max(k, 0) + v.size].set(v) if k else v
-    return where(at == at[:, None] + k, spread, operand(0, v.dtype))  # type: ignore[no-any-return]
+    return where(at == at[:, None] + k, spread, operand(0, v.dtype))
 
 
 def diag(v: Any, k: int = 0) -> ndarray:

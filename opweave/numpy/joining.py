@@ -44,7 +44,7 @@ __all__ = [
 def _joined(arrays: Sequence[ndarray], axis: int) -> ndarray:
     """Outside a graph, two at a time, so that one kernel serves any number."""
     if is_tracing() or len(arrays) == 1:
-        return run(lambda *values: ops.concat(values, axis), *arrays)  # type: ignore[no-any-return]
+        return run(lambda *values: ops.concat(values, axis), *arrays)
     middle, shape = len(arrays) // 2, arrays[0].shape
     a, b = (x[0] if len(x) == 1 else _joined(x, axis) for x in (arrays[:middle], arrays[middle:]))
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
@@ -184,7 +184,7 @@ def tile(x: Any, repetitions: Any, /) -> ndarray:
         reshaped(x, (1,) * (len(counts) - x.ndim) + x.shape),
         (1,) * (x.ndim - len(counts)) + counts,
     )
-    return run(lambda x, *counts: ops.tile(x, counts), x, sizes=counts)  # type: ignore[no-any-return]
+    return run(lambda x, *counts: ops.tile(x, counts), x, sizes=counts)
 
 
 def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> ndarray:
@@ -193,12 +193,12 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> ndarray:
         raise DTypeError(f"repeats must be integers, not {counts.dtype}")
     if isinstance(repeats, Dim) or (counts.size == 1 and has_contents(counts)):
         count = as_shape(repeats if isinstance(repeats, Dim) else counts.item())
-        return run(lambda x, n: ops.repeat_interleave(x, n, axis), x, sizes=count)  # type: ignore[no-any-return]
+        return run(lambda x, n: ops.repeat_interleave(x, n, axis), x, sizes=count)
     counts = broadcast_to(counts, x.shape[axis : axis + 1])
     if is_tracing() and has_contents(counts):
         return wrap(ops.repeat_interleave(x, counts._data.astype(int), axis))
     names = [f"axis{i}" for i in range(x.ndim)]
-    return run(  # type: ignore[no-any-return]
+    return run(
         lambda x, counts: ops.repeat_interleave(x, counts, axis, new_dim()),
         *(x, cast(counts, INT)),
         axes=lambda: [names, [names[axis]]],
@@ -210,14 +210,14 @@ def roll(x: Any, /, shift: Any, axis: Axes = None) -> ndarray:
     if axis is None:
         return reshaped(roll(ravel(x), shift, 0), x.shape)
     shifts = (
-        list(shift) if isinstance(shift, tuple | list) or getattr(shift, "ndim", 0) else [shift]
+        list(shift) if isinstance(shift, tuple | list) or getattr(shift, "shape", None) else [shift]
     )
     axes = [as_axis(i, x.ndim) for i in as_sizes(axis)]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ShapeError(f"there are {len(shifts)} shifts for {len(axes)} axes")
     for by, along in zip(shifts * (len(axes) if len(shifts) == 1 else 1), itertools.cycle(axes)):
         x = _rolled(x, by, along)
-    return x if axes else x.copy()
+    return wrap(x._data)
 
 
 def _rolled(x: ndarray, shift: Any, axis: int) -> ndarray:

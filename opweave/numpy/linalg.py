@@ -1,5 +1,6 @@
 """Linear algebra, on matrices in the last two axes. One that fails gives NaN throughout."""
 
+import functools
 import math
 import operator
 import string
@@ -25,7 +26,7 @@ from opweave.numpy.arguments import (
 from opweave.numpy.arrays import ndarray
 from opweave.numpy.creation import eye, tril, triu
 from opweave.numpy.data_types import cast, finfo
-from opweave.numpy.eager import run
+from opweave.numpy.eager import run_for_all
 from opweave.numpy.elementwise import abs, conj, sqrt, where
 from opweave.numpy.products import matmul, tensordot, vecdot
 from opweave.numpy.reductions import sum
@@ -37,6 +38,13 @@ __all__ = [
     "matrix_transpose", "multi_dot", "norm", "outer", "pinv", "qr", "slogdet", "solve",
     "solve_triangular", "svd", "svdvals", "tensordot", "trace", "vecdot", "vector_norm",
 ]  # fmt: skip
+
+
+_TRIANGULAR_SOLVERS = {
+    (lower, unit): functools.partial(ops.solve_triangular, lower=lower, unit_diagonal=unit)
+    for lower in (False, True)
+    for unit in (False, True)
+}
 
 
 class LinAlgError(ShapeError, np.linalg.LinAlgError):
@@ -76,27 +84,29 @@ def _matrices(x: Any, square: bool = False) -> ndarray:
     return cast(x, dtype)
 
 
-def _each(function: Callable[..., Any], arrays: Sequence[ndarray], cores: Sequence[str]) -> Any:
+def _parts(
+    function: Callable[..., Sequence[Value]], arrays: Sequence[ndarray], cores: Sequence[str]
+) -> list[ndarray]:
     """`function` of arrays with one batch shape, which becomes one axis if there is any."""
     batch = arrays[0].shape[:-2]
     flat = [math.prod(batch)] * bool(batch)
     stacks = [reshaped(x, [*flat, *x.shape[len(batch) :]]) for x in arrays]
-    found = run(function, *stacks, axes=lambda: ["b" * bool(batch) + core for core in cores])
-    parts = [
-        reshaped(x, [*batch, *x.shape[len(flat) :]])
-        for x in (found if type(found) is tuple else [found])
-    ]
-    return parts if type(found) is tuple else parts[0]
+    found = run_for_all(function, *stacks, axes=lambda: ["b" * bool(batch) + x for x in cores])
+    return [reshaped(x, [*batch, *x.shape[len(flat) :]]) for x in found]
+
+
+def _each(op: Callable[..., Value], arrays: Sequence[ndarray], cores: Sequence[str]) -> ndarray:
+    return _parts(lambda *values: [op(*values)], arrays, cores)[0]
 
 
 def _adjoint(x: ndarray) -> ndarray:
-    return (conj(x) if x.dtype.kind == "c" else x).mT  # type: ignore[no-any-return]
+    return (conj(x) if x.dtype.kind == "c" else x).mT
 
 
 def cholesky(x: Any, /, *, upper: bool = False) -> ndarray:
     """The lower factor, from the lower triangle, or the `upper` one from the upper."""
     x = _matrices(x, square=True)
-    return cholesky(x.mT).mT if upper else _each(ops.cholesky, [x], ["nn"])  # type: ignore[no-any-return]
+    return cholesky(x.mT).mT if upper else _each(ops.cholesky, [x], ["nn"])
 
 
 def _solved(solver: Callable[..., Value], x1: Any, x2: Any) -> ndarray:
@@ -113,7 +123,7 @@ def _solved(solver: Callable[..., Value], x1: Any, x2: Any) -> ndarray:
         found = _solved(solver, a, reshaped(columns, [a.shape[0], math.prod(columns.shape[1:])]))
         return moveaxis(reshaped(found, columns.shape), 0, -2)
     arrays = [broadcast_to(cast(x, dtype), (*batch, *x.shape[-2:])) for x in (a, b)]
-    return _each(solver, arrays, ["nn", "nk"])  # type: ignore[no-any-return]
+    return _each(solver, arrays, ["nn", "nk"])
 
 
 def solve(x1: Any, x2: Any, /) -> ndarray:
@@ -129,8 +139,7 @@ def solve_triangular(
         raise ArgumentError(f'trans must be 0, 1, 2, "N", "T" or "C", not {trans!r}')
     if trans not in (0, "N"):
         a, lower = _matrices(a).mT if trans in (1, "T") else _adjoint(_matrices(a)), not lower
-    options = bool(lower), bool(unit_diagonal)
-    return _solved(lambda a, b: ops.solve_triangular(a, b, *options), a, b)
+    return _solved(_TRIANGULAR_SOLVERS[bool(lower), bool(unit_diagonal)], a, b)
 
 
 def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> ndarray:
@@ -142,25 +151,26 @@ def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> ndarray:
 
 
 def inv(x: Any, /) -> ndarray:
-    return _each(ops.inv, [_matrices(x, square=True)], ["nn"])  # type: ignore[no-any-return]
+    return _each(ops.inv, [_matrices(x, square=True)], ["nn"])
 
 
 def det(x: Any, /) -> ndarray:
-    return _each(ops.det, [_matrices(x, square=True)], ["nn"])  # type: ignore[no-any-return]
+    return _each(ops.det, [_matrices(x, square=True)], ["nn"])
 
 
 def slogdet(x: Any, /) -> SlogdetResult:
-    return SlogdetResult(*_each(ops.slogdet, [_matrices(x, square=True)], ["nn"]))
+    return SlogdetResult(*_parts(ops.slogdet, [_matrices(x, square=True)], ["nn"]))
 
 
 def lu_factor(a: Any) -> tuple[ndarray, ndarray]:
     """As SciPy's: both factors in one matrix, and the row that each step swapped in."""
-    return tuple(_each(ops.lu, [_matrices(a)], ["mn"])[:2])
+    packed, pivots, _ = _parts(ops.lu, [_matrices(a)], ["mn"])
+    return packed, pivots
 
 
 def lu(a: Any) -> tuple[ndarray, ndarray, ndarray]:
     """As SciPy's: `(p, l, u)` with `p @ l @ u == a`."""
-    packed, _, permutation = _each(ops.lu, [_matrices(a)], ["mn"])
+    packed, _, permutation = _parts(ops.lu, [_matrices(a)], ["mn"])
     rows, count = packed.shape[-2], min(packed.shape[-2:])
     lower = tril(packed[..., :count], -1) + eye(rows, count, dtype=packed.dtype)
     return (
@@ -174,8 +184,8 @@ def qr(x: Any, /, mode: Literal["reduced", "complete", "r"] = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise ArgumentError(f"unrecognized mode {mode!r}")
     if mode == "r":
-        return _each(lambda x: ops.qr(x)[1], [_matrices(x)], ["mn"])
-    return QRResult(*_each(lambda x: ops.qr(x, mode), [_matrices(x)], ["mn"]))
+        return _parts(lambda x: ops.qr(x)[1:], [_matrices(x)], ["mn"])[0]
+    return QRResult(*_parts(lambda x: ops.qr(x, mode), [_matrices(x)], ["mn"]))
 
 
 def _from_lower(x: Any, triangle: str) -> ndarray:
@@ -186,11 +196,11 @@ def _from_lower(x: Any, triangle: str) -> ndarray:
 
 
 def eigh(x: Any, /, UPLO: str = "L") -> EighResult:  # noqa: N803
-    return EighResult(*_each(ops.eigh, [_from_lower(x, UPLO)], ["nn"]))
+    return EighResult(*_parts(ops.eigh, [_from_lower(x, UPLO)], ["nn"]))
 
 
 def eigvalsh(x: Any, /, UPLO: str = "L") -> ndarray:  # noqa: N803
-    return _each(lambda x: ops.eigh(x)[0], [_from_lower(x, UPLO)], ["nn"])  # type: ignore[no-any-return]
+    return _parts(lambda x: ops.eigh(x)[:1], [_from_lower(x, UPLO)], ["nn"])[0]
 
 
 def svd(
@@ -198,11 +208,11 @@ def svd(
 ) -> Any:
     if not compute_uv:
         return svdvals(x)
-    return SVDResult(*_each(lambda x: ops.svd(x, bool(full_matrices)), [_matrices(x)], ["mn"]))
+    return SVDResult(*_parts(lambda x: ops.svd(x, bool(full_matrices)), [_matrices(x)], ["mn"]))
 
 
 def svdvals(x: Any, /) -> ndarray:
-    return _each(lambda x: ops.svd(x)[1], [_matrices(x)], ["mn"])  # type: ignore[no-any-return]
+    return _parts(lambda x: ops.svd(x)[1:2], [_matrices(x)], ["mn"])[0]
 
 
 def _cutoff(x: ndarray, rtol: Any) -> ndarray:
@@ -215,14 +225,14 @@ def pinv(x: Any, /, rcond: Any = None, hermitian: bool = False, *, rtol: Any = N
     that is epsilon times the longer side.
     """
     x = _matrices(x)
-    return _each(ops.pinv, [x, _cutoff(x, rcond if rtol is None else rtol)], ["mn", ""])  # type: ignore[no-any-return]
+    return _each(ops.pinv, [x, _cutoff(x, rcond if rtol is None else rtol)], ["mn", ""])
 
 
 def matrix_rank(
     x: Any, /, tol: Any = None, hermitian: bool = False, *, rtol: Any = None
 ) -> ndarray:
     if (x := operand(x)).ndim < 2:
-        return reductions.any(x).astype(int)  # type: ignore[no-any-return]
+        return reductions.any(x).astype(int)
     values = svdvals(x := _matrices(x))
     tol = reductions.max(values, -1, initial=0) * _cutoff(x, rtol) if tol is None else tol
     return sum(values > expand_dims(tol, -1), -1)
@@ -239,7 +249,7 @@ def lstsq(a: Any, b: Any, rcond: Any = None) -> tuple[ndarray, ndarray, ndarray,
     dtype = as_inexact(common_dtype((a, b)))
     a, columns = cast(a, dtype), cast(b if b.ndim == 2 else b[:, None], dtype)
     cutoff = _cutoff(a, finfo(a).eps if isinstance(rcond, int | float) and rcond < 0 else rcond)
-    x, _, _, values, _ = _each(least_squares, [a, columns, cutoff], ["mn", "mk", ""])
+    x, _, _, values, _ = _parts(least_squares, [a, columns, cutoff], ["mn", "mk", ""])
     rank = sum(values > cutoff * reductions.max(values, initial=0))
     return x if b.ndim == 2 else x[:, 0], sum(abs(columns - a @ x) ** 2, 0), rank, values
 
@@ -253,9 +263,9 @@ def matrix_power(x: Any, n: int, /) -> ndarray:
             else broadcast_to(eye(x.shape[-1], dtype=x.dtype), x.shape)
         )
     if n == 1:
-        return x.copy()  # type: ignore[no-any-return]
+        return operand(x).copy()
     half = matrix_power(x, n // 2)
-    return half @ half @ x if n % 2 else half @ half  # type: ignore[no-any-return]
+    return half @ half @ x if n % 2 else half @ half
 
 
 def multi_dot(arrays: Sequence[Any]) -> ndarray:
@@ -275,7 +285,7 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: An
     if ord in (2, None):
         return sqrt(
             sum(x.real**2 + x.imag**2 if x.dtype.kind == "c" else x**2, axis, keepdims=keepdims)
-        )  # type: ignore[no-any-return]
+        )
     sizes = abs(x)
     if ord in (math.inf, -math.inf):
         if ord > 0:
@@ -283,7 +293,7 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: An
         return reductions.min(sizes, axis, keepdims=keepdims)
     if ord in (0, 1):
         return sum(sizes if ord else sizes != 0, axis, sizes.dtype, keepdims=keepdims)
-    return sum(sizes**ord, axis, keepdims=keepdims) ** (1 / ord)  # type: ignore[no-any-return]
+    return elementwise.pow(sum(sizes**ord, axis, keepdims=keepdims), 1 / ord)
 
 
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> ndarray:
@@ -314,7 +324,7 @@ def cond(x: Any, p: Any = None) -> ndarray:
     else:
         found = matrix_norm(x, ord=p) * matrix_norm(inv(x), ord=p)
     is_singular = elementwise.isnan(found) & ~reductions.any(elementwise.isnan(x), (-2, -1))
-    return where(is_singular, math.inf, found)  # type: ignore[no-any-return]
+    return where(is_singular, math.inf, found)
 
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> ndarray:

@@ -35,7 +35,7 @@ def _pairs(given: Any, rank: int, name: str) -> list[list[Any]]:
     """For each axis, what applies before it and after it."""
 
     def spread(x: Any, count: int) -> list[Any]:
-        items = list(x) if isinstance(x, list | tuple) or getattr(x, "ndim", 0) else [x]
+        items = list(x) if isinstance(x, list | tuple) or getattr(x, "shape", None) else [x]
         if len(items) not in (1, count):
             raise ShapeError(f"{name} does not broadcast to the shape ({rank}, 2)")
         return items * (count // len(items))
@@ -53,7 +53,7 @@ def _copied(x: ndarray, axis: int, before: int, after: int, mode: str) -> ndarra
             lambda x, *ends: op(x, [*[0] * 2 * axis, *ends, *[0] * 2 * (x.rank - 1 - axis)]),
             x,
             sizes=(before, after),
-        )  # type: ignore[no-any-return]
+        )
     at = positions(before + size + after) - before
     if mode in ("edge", "wrap"):
         return take(x, at, axis, "clip" if mode == "edge" else "wrap")
@@ -66,7 +66,7 @@ def _border(x: ndarray, axis: int, width: int, mode: str, option: Any, is_end: b
     if mode == "linear_ramp":
         edge = x[along(axis, -1 if is_end else 0)]
         ramp = linspace(option, edge, width, endpoint=False, dtype=x.dtype, axis=axis)
-        return flip(ramp, axis) if is_end else ramp  # type: ignore[no-any-return]
+        return flip(ramp, axis) if is_end else ramp
     if mode in _STATISTICS:
         near = slice(None) if option is None else slice(-option, None) if is_end else slice(option)
         option = _STATISTICS[mode](x[along(axis, near)], axis, keepdims=True)
@@ -86,7 +86,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> nd
     x = operand(array).copy()
     widths = [as_shape(pair) for pair in _pairs(pad_width, x.ndim, "pad_width")]
     if mode == "constant" and type(option) in (int, float) and option == 0:
-        return run(lambda x, *ends: ops.pad(x, ends), x, sizes=[n for pair in widths for n in pair])  # type: ignore[no-any-return]
+        return run(lambda x, *ends: ops.pad(x, ends), x, sizes=[n for pair in widths for n in pair])
     for axis, (ends, options) in enumerate(
         zip(widths, _pairs(option, x.ndim, "the option"), strict=True)
     ):
@@ -101,4 +101,4 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", **kwargs: Any) -> nd
         else:
             first, last = (_border(x, axis, ends[i], mode, options[i], bool(i)) for i in (0, 1))
             x = concat([first, x, last], axis)
-    return x  # type: ignore[no-any-return]
+    return x

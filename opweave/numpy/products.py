@@ -45,7 +45,7 @@ def matmul(x1: Any, x2: Any, /) -> ndarray:
             raise ShapeError(f"matmul: shapes {a.shape} and {b.shape} are not aligned")
         return broadcast_axes(a, b, cores=["mk"[-a.ndim :], "kn"[: b.ndim]])
 
-    return run(lambda a, b: _product(converted(a, dtype), converted(b, dtype)), a, b, axes=axes)  # type: ignore[no-any-return]
+    return run(lambda a, b: _product(converted(a, dtype), converted(b, dtype)), a, b, axes=axes)
 
 
 def einsum(subscripts: str, /, *operands: Any, optimize: Any = True, dtype: Any = None) -> ndarray:
@@ -66,7 +66,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True, dtype: Any 
         )
         return [[c if size == equation.sizes[c] else 1 for c, size in pair] for pair in pairs]
 
-    return run(  # type: ignore[no-any-return]
+    return run(
         lambda *xs: ops.einsum(subscripts, *(converted(x, dtype) for x in xs), order=order),
         *arrays,
         axes=axes,
@@ -94,7 +94,7 @@ def tensordot(x1: Any, x2: Any, /, axes: Any = 2) -> ndarray:
 def dot(a: Any, b: Any) -> ndarray:
     x, y = operand(a), operand(b)
     if not (x.ndim and y.ndim):
-        return multiply(x, y)  # type: ignore[no-any-return]
+        return multiply(x, y)
     return matmul(x, y) if y.ndim <= 2 else tensordot(x, y, (-1, -2))
 
 
@@ -127,7 +127,7 @@ def vecmat(x1: Any, x2: Any, /) -> ndarray:
 
 
 def outer(a: Any, b: Any) -> ndarray:
-    return ravel(a)[:, None] * ravel(b)  # type: ignore[no-any-return]
+    return ravel(a)[:, None] * ravel(b)
 
 
 def kron(a: Any, b: Any) -> ndarray:

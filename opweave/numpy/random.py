@@ -60,7 +60,7 @@ PRNGKey = key
 
 def fold_in(key: Any, data: Any) -> ndarray:
     """A key that is independent of `key`, and differs for each integer `data`."""
-    return run(ops.fold_in, _as_key(key), _as_key(data))  # type: ignore[no-any-return]
+    return run(ops.fold_in, _as_key(key), _as_key(data))
 
 
 def split(key: Any, num: Any = 2) -> ndarray:
@@ -94,20 +94,20 @@ def normal(key: Any, shape: Any = (), dtype: Any = FLOAT) -> ndarray:
 
 def _open_uniform(key: Any, shape: Any, dtype: Any) -> ndarray:
     """Neither 0 nor 1."""
-    return _drawn(ops.random_uniform, key, shape, dtype) + finfo(dtype).eps / 2  # type: ignore[no-any-return]
+    return _drawn(ops.random_uniform, key, shape, dtype) + finfo(dtype).eps / 2
 
 
 def exponential(key: Any, shape: Any = (), dtype: Any = FLOAT) -> ndarray:
-    return -log(_open_uniform(key, shape, dtype))  # type: ignore[no-any-return]
+    return -log(_open_uniform(key, shape, dtype))
 
 
 def gumbel(key: Any, shape: Any = (), dtype: Any = FLOAT) -> ndarray:
-    return -log(exponential(key, shape, dtype))  # type: ignore[no-any-return]
+    return -log(exponential(key, shape, dtype))
 
 
 def laplace(key: Any, shape: Any = (), dtype: Any = FLOAT) -> ndarray:
     twice = 2 * _open_uniform(key, shape, dtype)
-    return where(twice < 1, log(twice), -log(2 - twice))  # type: ignore[no-any-return]
+    return where(twice < 1, log(twice), -log(2 - twice))
 
 
 def truncated_normal(
@@ -142,7 +142,7 @@ def randint(key: Any, shape: Any, minval: Any, maxval: Any, dtype: Any = INT) ->
 
 
 def bernoulli(key: Any, p: Any = 0.5, shape: Any = None) -> ndarray:
-    return uniform(key, operand(p).shape if shape is None else shape) < p  # type: ignore[no-any-return]
+    return uniform(key, operand(p).shape if shape is None else shape) < operand(p)
 
 
 def categorical(key: Any, logits: Any, axis: int = -1, shape: Any = None) -> ndarray:

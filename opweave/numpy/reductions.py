@@ -61,7 +61,7 @@ def _chosen(x: Any, mask: Any, otherwise: Any) -> ndarray:
         x
         if mask is None or mask is True
         else where(broadcast_to(mask, x.shape), x, operand(otherwise, x.dtype))
-    )  # type: ignore[no-any-return]
+    )
 
 
 def sum(
@@ -135,7 +135,7 @@ amax, amin = max, min
 
 
 def ptp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> ndarray:
-    return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)  # type: ignore[no-any-return]
+    return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
 
 
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> ndarray:
@@ -219,14 +219,14 @@ def std(
     where: Any = None,
 ) -> ndarray:
     options = {"ddof": ddof, "correction": correction, "keepdims": keepdims, "where": where}
-    return elementwise.sqrt(var(x, axis, dtype, **options))  # type: ignore[no-any-return, arg-type]
+    return elementwise.sqrt(var(x, axis, dtype, **options))
 
 
 def _running(scan: Callable[..., Value], x: Any, axis: int | None, dtype: Any) -> ndarray:
     x, along = flat_or_along(x, axis)
     wanted = _total_dtype(x, dtype)
     wide = INT if wanted == BOOL else wanted
-    return run(lambda x: converted(scan(converted(converted(x, wanted), wide), along), wanted), x)  # type: ignore[no-any-return]
+    return run(lambda x: converted(scan(converted(converted(x, wanted), wide), along), wanted), x)
 
 
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None) -> ndarray:

@@ -46,7 +46,7 @@ def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
     for _ in range(n):
         later, earlier = x[along(axis, slice(1, None))], x[along(axis, slice(-1))]
         x = later != earlier if x.dtype == BOOL else later - earlier
-    return x  # type: ignore[no-any-return]
+    return operand(x)
 
 
 def _slopes(y: ndarray, spacing: Any, edge_order: int) -> ndarray:
@@ -117,7 +117,7 @@ def interp(
     inside = clip(at, knots[0], knots[-1]) - knots[low]
     found = values[low] + (values[high] - values[low]) / where(width == 0, 1, width) * inside
     found = found if left is None else where(at < knots[0], left, found)
-    return found if right is None else where(at > knots[-1], right, found)  # type: ignore[no-any-return]
+    return found if right is None else where(at > knots[-1], right, found)
 
 
 def _sliding_sums(signal: Value, weights: Value, before: Any, count: Any) -> Value:
@@ -166,14 +166,14 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> ndarray:  
     if (x := operand(x)).ndim != 1:
         raise ShapeError("x must be a one-dimensional array or sequence")
     powers = positions(x.size if N is None else N)
-    return x[:, None] ** (powers if increasing else powers[::-1])  # type: ignore[no-any-return]
+    return operand(x)[:, None] ** (powers if increasing else powers[::-1])
 
 
 def _window(length: int, *weights: float) -> ndarray:
     if length <= 1:
         return ones(max(length, 0))
     angle = (2 * positions(length) + 1 - length) * math.pi / (length - 1)
-    return cos(angle[:, None] * positions(len(weights))) @ operand(weights)  # type: ignore[no-any-return]
+    return cos(angle[:, None] * positions(len(weights))) @ operand(weights)
 
 
 def hanning(M: int) -> ndarray:  # noqa: N803

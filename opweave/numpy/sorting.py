@@ -35,7 +35,7 @@ def argsort(
     x, along = flat_or_along(x, axis)
     if x.dtype.kind == "c":
         return lexsort([-x.imag, -x.real] if descending else [x.imag, x.real], along)
-    return run(lambda x: ops.sort(x, along, bool(descending))[1], x)  # type: ignore[no-any-return]
+    return run(lambda x: ops.sort(x, along, bool(descending))[1], x)
 
 
 def sort(
@@ -111,7 +111,7 @@ def searchsorted(
 def digitize(x: Any, bins: Any, right: bool = False) -> ndarray:
     edges, side = operand(bins), "left" if right else "right"
     falling = edges.size - searchsorted(edges[::-1], x, side)  # type: ignore[arg-type]
-    return where(any(edges[:1] > edges[-1:]), falling, searchsorted(edges, x, side))  # type: ignore[arg-type, no-any-return]
+    return where(any(edges[:1] > edges[-1:]), falling, searchsorted(edges, x, side))  # type: ignore[arg-type]
 
 
 def isin(
@@ -121,7 +121,7 @@ def isin(
     if rising.size == 0:
         return full(x.shape, bool(invert))
     is_there = rising[minimum(searchsorted(rising, x), rising.size - 1)] == x
-    return ~is_there if invert else is_there  # type: ignore[no-any-return]
+    return ~is_there if invert else is_there
 
 
 class UniqueAllResult(NamedTuple):
@@ -203,7 +203,7 @@ def unique(
 
 
 def union1d(ar1: Any, ar2: Any) -> ndarray:
-    return unique(concat([ar1, ar2], None))  # type: ignore[no-any-return]
+    return _unique(concat([ar1, ar2], None), equal_nan=True).values
 
 
 def intersect1d(ar1: Any, ar2: Any, assume_unique: bool = False) -> ndarray:

@@ -32,7 +32,7 @@ xlogy = binary("xlogy", ops.xlogy, as_inexact, REAL)
 def _shift(x: ndarray, axis: Axes) -> ndarray:
     """The largest element, as a constant, where it is finite."""
     peak = run(ops.stop_gradient, max(x.real, axis, keepdims=True, initial=-math.inf))
-    return where(isfinite(peak), peak, 0)  # type: ignore[no-any-return]
+    return where(isfinite(peak), peak, 0)
 
 
 def logsumexp(
@@ -51,10 +51,10 @@ def softmax(x: Any, axis: Axes = None) -> ndarray:
     """As in SciPy, over all axes unless some are given."""
     x = cast(x, as_inexact(operand(x).dtype))
     terms = exp(x - _shift(x, axis))
-    return terms / sum(terms, axis, keepdims=True)  # type: ignore[no-any-return]
+    return terms / sum(terms, axis, keepdims=True)
 
 
 def log_softmax(x: Any, axis: Axes = None) -> ndarray:
     x = cast(x, as_inexact(operand(x).dtype))
-    shifted = x - _shift(x, axis)
-    return shifted - log(sum(exp(shifted), axis, keepdims=True))  # type: ignore[no-any-return]
+    shifted: ndarray = x - _shift(x, axis)
+    return shifted - log(sum(exp(shifted), axis, keepdims=True))

@@ -145,7 +145,7 @@ nanvar, nanstd = map(_skipping, (reductions.var, reductions.std))
 
 def _without_nan(a: Any, instead: float) -> ndarray:
     x = operand(a)
-    return where(isnan(x), instead, x) if is_inexact(x.dtype) else x  # type: ignore[no-any-return]
+    return where(isnan(x), instead, x) if is_inexact(x.dtype) else x
 
 
 def _extreme(
@@ -153,7 +153,7 @@ def _extreme(
 ) -> ndarray:
     found = reduce(_without_nan(a, instead), axis, keepdims=keepdims)
     has_numbers = any(~isnan(a), axis, keepdims=keepdims)
-    return where(has_numbers, found, math.nan) if is_inexact(found.dtype) else found  # type: ignore[no-any-return]
+    return where(has_numbers, found, math.nan) if is_inexact(found.dtype) else found
 
 
 def nanmax(a: Any, axis: Axes = None, *, keepdims: bool = False) -> ndarray:
@@ -184,20 +184,20 @@ def cov(
     def variables(data: Any) -> ndarray:
         if (x := operand(data)).ndim > 2:
             raise ShapeError("the data have more than 2 dimensions")
-        return atleast_2d(x) if rowvar or x.ndim < 2 else x.T  # type: ignore[no-any-return]
+        return atleast_2d(x) if rowvar or x.ndim < 2 else x.T
 
     x = concat([variables(data) for data in (m, y) if data is not None])
     x = cast(x, common_dtype([x, operand(0.0)]))
     centered = x - mean(x, 1, keepdims=True)
     freedom = x.shape[1] - (not bias if ddof is None else ddof)
-    return (centered @ centered.T.conj() / elementwise.maximum(freedom, 0)).squeeze()  # type: ignore[no-any-return]
+    return (centered @ centered.T.conj() / elementwise.maximum(freedom, 0)).squeeze()
 
 
 def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> ndarray:
     covariance = atleast_2d(cov(x, y, rowvar))
     spread = elementwise.sqrt(diagonal(covariance).real)
     found = (covariance / spread / spread[:, None]).squeeze()
-    return found if found.dtype.kind == "c" else clip(found, -1, 1)  # type: ignore[no-any-return]
+    return found if found.dtype.kind == "c" else clip(found, -1, 1)
 
 
 def _segments(data: Any, segment_ids: Any, count: int | None, how: str) -> ndarray:
@@ -215,7 +215,7 @@ def _segments(data: Any, segment_ids: Any, count: int | None, how: str) -> ndarr
     rest, ids = x.shape[ids.ndim :], cast(ravel(ids), INT)
     places = where((ids >= 0) & (ids < count), ids, count)
     blank = full((count + 1, *rest), first, x.dtype)
-    return scattered(blank, 0, places, reshaped(x, (ids.size, *rest)), how)[:count].copy()  # type: ignore[no-any-return]
+    return scattered(blank, 0, places, reshaped(x, (ids.size, *rest)), how)[:count].copy()
 
 
 def segment_sum(

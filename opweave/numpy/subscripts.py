@@ -20,7 +20,7 @@ from opweave.numpy.arguments import (
 )
 from opweave.numpy.arrays import is_tracing, ndarray, wrap
 from opweave.numpy.data_types import cast
-from opweave.numpy.eager import concretely, has_contents, new_dim, own_axes, run
+from opweave.numpy.eager import concretely, has_contents, new_dim, own_axes, run, run_for_all
 from opweave.numpy.views import broadcast_to, owned, permuted, reshaped
 
 _WHOLE = slice(None)
@@ -37,7 +37,7 @@ def nonzero(x: Any, /) -> tuple[ndarray, ...]:
         found = ops.nonzero(x, new_dim())
         return [found[:, axis] for axis in range(x.rank)]
 
-    return run(columns, x)  # type: ignore[no-any-return]
+    return run_for_all(columns, x)
 
 
 def _entry(index: Any) -> Any:
@@ -218,7 +218,7 @@ def _written(x: ndarray, entries: Sequence[Any], value: ndarray) -> ndarray:
         where = _slices(starts, value.shape, steps)
         return _forward(ops.slice_scatter(_forward(x, steps), value, where), steps)
 
-    return run(replace, x, value, sizes=box.starts)  # type: ignore[no-any-return]
+    return run(replace, x, value, sizes=box.starts)
 
 
 def _picked(x: ndarray, index: Index) -> ndarray:
@@ -235,7 +235,7 @@ def _picked(x: ndarray, index: Index) -> ndarray:
             found, [*range(at, at + rank), *range(at), *range(at + rank, found.rank)]
         )
 
-    return run(pick, x, *arrays, axes=lambda: [own_axes(x, "length"), *broadcast_axes(*arrays)])  # type: ignore[no-any-return]
+    return run(pick, x, *arrays, axes=lambda: [own_axes(x, "length"), *broadcast_axes(*arrays)])
 
 
 def _stays_dense(entries: Sequence[Any], view: ndarray, base: ndarray) -> bool:
@@ -277,7 +277,7 @@ def scattered(x: ndarray, axis: int, positions: ndarray, updates: ndarray, how: 
         return cast(scattered(cast(x, _BYTE), axis, positions, cast(updates, _BYTE), how), BOOL)
     names = own_axes(x)
     others = [*names[:axis], "count", *names[axis + 1 :]]
-    return run(scatter, x, positions, updates, axes=lambda: [names, ["count"], others])  # type: ignore[no-any-return]
+    return run(scatter, x, positions, updates, axes=lambda: [names, ["count"], others])
 
 
 _BYTE = np.dtype(np.uint8)
@@ -288,12 +288,12 @@ def flat_positions(arrays: Sequence[ndarray], sizes: Sequence[Any]) -> ndarray:
     count = len(arrays)
 
     def flatten(*args: Any) -> Value:
-        found: Any = 0
+        found = ops.constant(0)
         for given, size in zip(args[:count], args[count:], strict=True):
             found = found * size + ops.gather(ops.arange(size), given, 0)
-        return found  # type: ignore[no-any-return]
+        return found
 
-    return run(flatten, *arrays, axes=lambda: broadcast_axes(*arrays), sizes=sizes)  # type: ignore[no-any-return]
+    return run(flatten, *arrays, axes=lambda: broadcast_axes(*arrays), sizes=sizes)
 
 
 def _put(x: ndarray, index: Index, value: ndarray, how: str) -> ndarray:
@@ -346,7 +346,7 @@ class Place:
 
     def divide(self, values: Any) -> ndarray:
         ones = broadcast_to(operand(1, self._array.dtype), self._array.shape)
-        return elementwise.divide(self._array, Place(ones, self._key).multiply(values))  # type: ignore[no-any-return]
+        return elementwise.divide(self._array, Place(ones, self._key).multiply(values))
 
     def min(self, values: Any) -> ndarray:
         return self._updated(values, "amin")
@@ -365,7 +365,7 @@ class Place:
 
     def _updated(self, values: Any, how: str) -> ndarray:
         x, value = self._array, self._as_update(values, how)
-        mask = None if isinstance(self._key, tuple) else _entry(self._key)
+        mask: Any = None if isinstance(self._key, tuple) else _entry(self._key)
         if (
             _is_mask(mask)
             and mask.shape == x.shape[: mask.ndim]
@@ -374,7 +374,7 @@ class Place:
             # The count of the true elements is not needed, so this also works under vmap.
             mask = reshaped(mask, [*mask.shape, *[1] * (x.ndim - mask.ndim)])
             value = _fitted(value, x.shape[x.ndim - value.ndim :])
-            return elementwise.where(mask, value if how == "set" else _COMBINED[how](x, value), x)  # type: ignore[no-any-return]
+            return elementwise.where(mask, value if how == "set" else _COMBINED[how](x, value), x)
         index = Index(self._key, x.shape)
         if index.is_advanced:
             value = _put(_read(x, index.box), index, value, how)

@@ -40,7 +40,7 @@ def size(a: Any, axis: int | None = None) -> Any:
 
 
 def copy(a: Any, order: str = "K") -> ndarray:
-    return run(lambda x: x, operand(a))  # type: ignore[no-any-return]
+    return run(lambda x: x, operand(a))
 
 
 def owned(x: Any) -> ndarray:
@@ -121,7 +121,7 @@ def permuted(x: ndarray, order: tuple[int, ...]) -> ndarray:
     """With no checks, and as no view."""
     if order == tuple(range(x.ndim)):
         return wrap(x._data)
-    return run(lambda x: ops.permute(x, order), x)  # type: ignore[no-any-return]
+    return run(lambda x: ops.permute(x, order), x)
 
 
 def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> ndarray:
@@ -169,7 +169,7 @@ def flip(x: Any, /, axis: Axes = None) -> ndarray:
     axes = as_axes(axis, (x := owned(x)).ndim)
 
     def flipped(x: ndarray) -> ndarray:
-        return run(lambda x: ops.flip(x, axes), x)  # type: ignore[no-any-return]
+        return run(lambda x: ops.flip(x, axes), x)
 
     return flipped(x)._viewing(x, flipped, lambda _, view: flipped(view))
 
@@ -184,7 +184,7 @@ def fliplr(m: Any) -> ndarray:
 
 def rot90(m: Any, k: int = 1, axes: tuple[int, int] = (0, 1)) -> ndarray:
     first, second = as_axes(axes, ndim(m))
-    flipped = flip(m, [(), second, axes, first][k % 4])
+    flipped = flip(m, ((), (second,), axes, (first,))[k % 4])
     return swapaxes(flipped, first, second) if k % 2 else flipped
 
 
@@ -209,7 +209,7 @@ def broadcast_to(x: Any, /, shape: Any) -> ndarray:
     core = reshaped(
         x, [have for (have, _), k in zip(aligned, kept[len(sizes) - x.ndim :], strict=True) if k]
     )
-    return run(spread, core, sizes=[n for n, k in zip(sizes, kept, strict=True) if not k])  # type: ignore[no-any-return]
+    return run(spread, core, sizes=[n for n, k in zip(sizes, kept, strict=True) if not k])
 
 
 def broadcast_arrays(*arrays: Any) -> list[ndarray]:
