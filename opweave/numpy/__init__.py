@@ -61,4 +61,4 @@ from opweave.numpy.views import *
 
 __array_api_version__ = _VERSIONS[-1]
 
-_FUNCTIONS.update(globals() | {"_getitem": subscripts.getitem, "_at": subscripts.Places})
+_FUNCTIONS.update(globals(), _getitem=subscripts.getitem, _at=subscripts.Places)  # type: ignore[arg-type]
