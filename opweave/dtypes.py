@@ -146,6 +146,8 @@ def complex_dtype(dtype: DType) -> DType:
 
 def extremes(dtype: DType) -> tuple[float, float]:
     """The lowest and the highest value."""
+    if dtype.is_complex():
+        raise DTypeError(f"the numbers of {dtype} have no order", "Take ops.real or ops.abs.")
     if dtype.is_float():
         return -np.inf, np.inf
     if dtype is DType.bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from opweave import dims
 from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Loop, Memory
+from opweave.dtypes import real_dtype
 from opweave.kernel.stages import Kernel, Stage
 from opweave.runtime import plan as steps
 from opweave.runtime.plan import Launch, Layout, Plan, Step
@@ -55,7 +56,8 @@ class Placement:
 
     def _copy(self, memories: tuple[int, ...], layout: Layout) -> Launch:
         """As a kernel, it is recorded with its neighbours."""
-        key = Layout(layout.dtype, (dims.product(layout.shape),)), len(memories) == 2
+        count = dims.product(layout.shape) * (2 if layout.dtype.is_complex() else 1)
+        key = Layout(real_dtype(layout.dtype), (count,)), len(memories) == 2
         if key not in self._copies:
             self._copies[key] = f"{'copy' if key[1] else 'clear'}.{len(self._copies)}"
             self.gpu_kernels[self._copies[key]] = _copying_kernel(*key)

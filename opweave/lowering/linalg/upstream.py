@@ -178,6 +178,12 @@ class _BlockWriter:
 def write_upstream(module: Any, function: Function, kernels: dict[str, Kernel]) -> Any:
     """Appends a function that has no buffers. It may add to `kernels`."""
     body = function.body
+    values = [*body.args, *(x for op in body.walk() for x in op.results)]
+    if refused := [x.type for x in values if x.dtype.is_complex()]:
+        raise IRError(
+            f"@{function.name} passes a {refused[0]} whole, which has no upstream form here",
+            "Take and return the real and imaginary parts. Complex numbers in between are fine.",
+        )
     names = [{"ml_program.identifier": encode(weight.names[0])} for weight in function.weights]
     described = [*map(ir.DictAttr.get, [{}] * len(function.inputs) + names)]
     marks = {"arg_attrs": ir.ArrayAttr.get(described)} if names else {}

@@ -17,7 +17,8 @@ from opweave.passes.registry import function_pass
 from opweave.passes.simplify.folds import folded
 
 PARTS = (ops.complex_op, ops.real_op, ops.imag_op)
-_ON_EACH_PART = (ops.put, ops.cumulative, ops.barrier, ops.move)  # Beside the linear ops.
+# Beside the ops that are marked as linear.
+_ON_EACH_PART = (ops.put, ops.cumulative, ops.spread_windows, ops.barrier, ops.move)
 
 
 def _parts(x: Value) -> Sequence[Value]:

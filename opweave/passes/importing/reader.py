@@ -55,9 +55,14 @@ def is_ours(type_: Any) -> bool:
     return types.is_mlir_buffer(type_) or (is_tensor(type_) and type_.encoding is not None)
 
 
+def _is_complex(type_: Any) -> bool:
+    """Only our own ops are read on such tensors."""
+    return is_tensor(type_) and isinstance(type_.element_type, ir.ComplexType)
+
+
 def type_of(type_: Any, name: str) -> Type:
     """For an argument. Each size that it leaves open is named after it."""
-    if is_ours(type_):
+    if is_ours(type_) or _is_complex(type_):
         return types.from_mlir(type_)
     sizes = enumerate(type_.shape if is_tensor(type_) else ())
     return TensorType(dtype_of(type_), [n if n >= 0 else f"{name}_{axis}" for axis, n in sizes])

@@ -117,7 +117,7 @@ class Expected:
             raise ArgumentError(
                 f"{name}: the argument {label} must {'' if is_buffer else 'not '}be a dsl.Buffer"
             )
-        if is_python_scalar(leaf):
+        if is_python_scalar(leaf) or type(leaf) is complex:
             array = np.asarray(leaf) if layout.shape else self._number(label, leaf, layout.dtype)
         else:
             array = leaf._data if is_buffer else as_array(label, leaf)
@@ -127,11 +127,13 @@ class Expected:
             raise DTypeError(self._mismatch(label, array, layout))
         return leaf if is_buffer else np.asarray(array).item() if scalar else array
 
-    def _number(self, label: str, number: float, dtype: DType) -> Any:
+    def _number(self, label: str, number: Any, dtype: DType) -> Any:
         """A Python scalar as a rank-0 array. It may become a wider kind, but never a narrower."""
+        if isinstance(number, complex) and dtype.is_complex():
+            return np.array(number, dtype.to_numpy())
         is_of_kind = isinstance(number, bool if dtype is DType.bool else int)
         low, high = integer_range(dtype)
-        fits = isinstance(number, float) or low <= number <= high
+        fits = isinstance(number, float) or (isinstance(number, int) and low <= number <= high)
         if (dtype.is_inexact() or is_of_kind) and fits:
             return np.array(number, dtype.to_numpy())
         raise DTypeError(

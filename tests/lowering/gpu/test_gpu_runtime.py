@@ -141,3 +141,14 @@ def test_pytorch_shares_memory_on_a_stream_of_its_own(cuda, dtype):
             shared = torch.from_dlpack(result)
             assert shared.data_ptr() == result._data.address
             assert_allclose([shared.min().item(), shared.max().item()], turn + 1)
+
+
+def test_complex_tensors_are_copied_and_stored(device):
+    def f(state, z):
+        before = ops.buffer_load(state)
+        ops.buffer_store(state, before * z)
+        return before, z
+
+    z = X + X[::-1] * 1j
+    before, same = dsl.graph(f, device=device)(state := dsl.Buffer(z, device), z)
+    assert_array_equal([*map(np.asarray, (before, same, state))], [z, z, z * z])

@@ -275,7 +275,7 @@ def widen(x: Value) -> Value:
 @elementwise(NUMBERS, exact=True)
 def bitcast(x: Scalar, dtype: DType) -> Scalar:
     """The bits of each element, read as another dtype of the same width."""
-    if dtype.bits != x.dtype.bits or dtype is DType.bool:
+    if dtype.bits != x.dtype.bits or dtype not in NUMBERS:
         raise DTypeError(f"cannot read the bits of {x.dtype} as {dtype}")
     return x.bitcast(dtype)
 

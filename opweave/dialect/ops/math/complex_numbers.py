@@ -140,8 +140,9 @@ def _magnitude(z: Value) -> Value:
 
 
 def _direction(z: Value) -> Value:
-    size = where(z == 0, 1, abs(z))
-    return where(z == 0, 0, complex_op(real(z) / size, imag(z) / size))
+    is_large = abs(real(z)) > 1  # The magnitude itself may overflow.
+    x, y = (where(is_large, part / 2, part) for part in (where(z == 0, 1, real(z)), imag(z)))
+    return where(z == 0, 0, complex_op(x / hypot(x, y), y / hypot(x, y)))
 
 
 def _converted(x: Value, dtype: DType) -> Value:
