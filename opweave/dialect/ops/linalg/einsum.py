@@ -58,7 +58,7 @@ class Equation(NamedTuple):
         output = output.replace("...", dots)
         if wrong := [c for c in output if output.count(c) > 1 or c not in "".join(inputs)]:
             raise ArgumentError(f"the result's {wrong[0]!r} is repeated, or is in no operand")
-        return Equation(inputs, output, _sizes(inputs, shapes))
+        return Equation(inputs, output, _sizes(inputs, shapes, dots))
 
     def best_order(self) -> list[tuple[int, ...]]:
         """Which operands each step takes off the list. Its result goes to the end."""
@@ -72,7 +72,7 @@ class Equation(NamedTuple):
         return list(opt_einsum.contract_path(text, *map(tuple, shapes), shapes=True)[0])
 
 
-def _sizes(inputs: Sequence[str], shapes: Sequence[Sequence[Size]]) -> dict[str, Size]:
+def _sizes(inputs: Sequence[str], shapes: Sequence[Sequence[Size]], dots: str) -> dict[str, Size]:
     """An axis of size 1 broadcasts, but not against another axis of its own operand."""
     sizes: dict[str, Size] = {}
     for term, shape in zip(inputs, shapes, strict=True):
@@ -80,7 +80,8 @@ def _sizes(inputs: Sequence[str], shapes: Sequence[Sequence[Size]]) -> dict[str,
             others = [shape[term.index(letter)], *[sizes.get(letter, 1)] * (size != 1)]
             if others[0] != size or others[-1] not in (1, size):
                 other = others[0] if others[0] != size else others[-1]
-                raise ShapeError(f"the subscript {letter!r} has the sizes {other} and {size}")
+                what = "an axis of ..." if letter in dots else f"the subscript {letter!r}"
+                raise ShapeError(f"{what} has the sizes {other} and {size}")
             sizes[letter] = sizes.get(letter, 1) if size == 1 else size
     return sizes
 
@@ -114,12 +115,14 @@ def _product(a: _Term, b: _Term, wanted: str) -> _Term:
 
 
 @wrapper
-def einsum(subscripts: str, *operands: Any, order: Sequence[Sequence[int]] | None = None) -> Value:
+def einsum(subscripts: str, *operands: Any, order: Sequence[Any] | None = None) -> Value:
     """The sum of products that `subscripts` such as `"...ij,jk->...ik"` spell, as `np.einsum`.
 
     Operands are multiplied two at a time, in the order that `opt_einsum` finds cheapest for their
     sizes. `order` gives another, as a path of `np.einsum_path` does.
     """
+    if any(isinstance(x, list | tuple) and x and isinstance(x[0], Value) for x in operands):
+        raise ArgumentError("each operand is an argument of its own", "Unpack the list with *.")
     values = promotion.promote(*operands)
     equation = Equation.parse(subscripts, [x.shape for x in values])
     dtype, terms = values[0].dtype, list[_Term]()
@@ -129,7 +132,10 @@ def einsum(subscripts: str, *operands: Any, order: Sequence[Sequence[int]] | Non
         ).diagonal()
         sizes = zip(term.letters, term.value.shape, strict=True)
         terms.append(term.keeping("".join(c for c, n in sizes if n == equation.sizes[c])))
-    for step in equation.best_order() if order is None else order:
+    steps = equation.best_order() if order is None else [x for x in order if x != "einsum_path"]
+    for step in steps:
+        if not isinstance(step, tuple | list):
+            raise ArgumentError(f"each step of the order is a tuple of positions, not {step!r}")
         if not step or collections.Counter(step) - collections.Counter(range(len(terms))):
             raise ArgumentError(f"the step {step} of the order does not fit {len(terms)} operands")
         found, *taken = (terms.pop(i) for i in sorted(step, reverse=True))
