@@ -7,14 +7,46 @@ structure, as in JAX, and every other field holds leaves.
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import numpy as np
 import optree
+
+from opweave.errors import ArgumentError
 
 Kind = TypeVar("Kind", bound=type[Any])
 
 _NAMESPACE = "opweave"  # So that the user's own calls of optree are as they were.
+
+
+def nuances(value: Any) -> object:
+    """What `==` overlooks but a trace can tell: 1 from 1.0 and 0.0 from -0.0, at any depth."""
+    if isinstance(value, float | np.floating):
+        return type(value), math.copysign(1, value)
+    if isinstance(value, complex | np.complexfloating):
+        return type(value), nuances(value.real), nuances(value.imag)
+    if isinstance(value, tuple):
+        return type(value), *map(nuances, value)
+    if isinstance(value, frozenset):
+        return frozenset((x, nuances(x)) for x in value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        compared = (field.name for field in dataclasses.fields(value) if field.compare)
+        return type(value), *(nuances(getattr(value, name)) for name in compared)
+    return type(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    """What a dataclass adds to a structure."""
+
+    dynamic: tuple[str, ...]
+    static: tuple[tuple[str, Any], ...]
+    nuances: object
+
+    def __repr__(self) -> str:
+        return ", ".join([*self.dynamic, *(f"{name}={value!r}" for name, value in self.static)])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -26,15 +58,24 @@ def _is_new_container(kind: type) -> bool:
 
 def _register(kind: Any) -> None:
     fields = dataclasses.fields(kind)
-    static = tuple(field.name for field in fields if field.metadata.get("static"))
-    dynamic = tuple(field.name for field in fields if field.name not in static)
+    names = [field.name for field in fields]
+    static = {field.name for field in fields if field.metadata.get("static")}
 
     def take_apart(x: Any) -> tuple[Any, ...]:
-        return [getattr(x, n) for n in dynamic], tuple(getattr(x, n) for n in static), dynamic
+        present = [name for name in names if hasattr(x, name)]  # `init=False` may leave one out.
+        dynamic = tuple(name for name in present if name not in static)
+        fixed = tuple((name, getattr(x, name)) for name in present if name in static)
+        try:
+            hash(fixed)  # A list could change after the code for it was compiled.
+        except TypeError as error:
+            raise ArgumentError(
+                f"the static fields of {kind.__name__} must be hashable ({error})"
+            ) from None
+        return [getattr(x, n) for n in dynamic], _Fields(dynamic, fixed, nuances(fixed)), dynamic
 
-    def put_together(fixed: tuple[Any, ...], children: Iterable[Any]) -> Any:
+    def put_together(held: _Fields, children: Iterable[Any]) -> Any:
         made = object.__new__(kind)  # Its own checks would meet traced values, axes or types.
-        for name, value in zip((*static, *dynamic), (*fixed, *children), strict=True):
+        for name, value in (*held.static, *zip(held.dynamic, children, strict=True)):
             object.__setattr__(made, name, value)
         return made
 
@@ -68,6 +109,16 @@ def leaves(tree: Any, **options: Any) -> list[Any]:
 
 def structure(tree: Any) -> optree.PyTreeSpec:
     return flatten(tree)[1]
+
+
+def _dataclasses_in(spec: optree.PyTreeSpec) -> list[optree.PyTreeSpec]:
+    own = [spec.one_level()] if dataclasses.is_dataclass(spec.type) else []
+    return own + [node for child in spec.children() for node in _dataclasses_in(child)]
+
+
+def interchangeable(a: optree.PyTreeSpec, b: optree.PyTreeSpec) -> bool:
+    """A list may stand for a tuple, but a dataclass keeps its class and its static fields."""
+    return bool(a.paths() == b.paths() and _dataclasses_in(a) == _dataclasses_in(b))
 
 
 def with_paths(tree: Any) -> list[tuple[tuple[Any, ...], Any]]:

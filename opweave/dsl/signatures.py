@@ -1,9 +1,8 @@
 """From a call's arguments to the types that a graph is traced for."""
 
 import inspect
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,19 +19,6 @@ from opweave.runtime.call import nests
 from opweave.runtime.call.arguments import as_array
 from opweave.runtime.call.convention import WIDE, is_python_scalar
 from opweave.runtime.memory.array import Array, Buffer, is_mutable
-
-
-def nuances(value: Any) -> object:
-    """What `==` overlooks but a trace can tell: 1 from 1.0 and 0.0 from -0.0, at any depth."""
-    if isinstance(value, float | np.floating):
-        return type(value), math.copysign(1, value)
-    if isinstance(value, tuple):
-        return type(value), *map(nuances, value)
-    if isinstance(value, frozenset):
-        return frozenset((x, nuances(x)) for x in value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return type(value), *(nuances(getattr(value, f.name)) for f in fields(value) if f.compare)
-    return type(value)
 
 
 @dataclass(frozen=True)
@@ -115,7 +101,9 @@ class Parameters:
         keywords = tuple(
             place for place, _ in given if place not in static and isinstance(place, str)
         )
-        form = Form(tree, keywords, tuple((p, nuances(v), v) for p, v in given if p in static))
+        form = Form(
+            tree, keywords, tuple((p, trees.nuances(v), v) for p, v in given if p in static)
+        )
         try:
             hash(form)
         except TypeError as error:

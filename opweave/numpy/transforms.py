@@ -9,7 +9,6 @@ import numpy as np
 
 from opweave import dsl, trees
 from opweave.dsl import Value, ops
-from opweave.dsl.signatures import nuances
 from opweave.errors import ArgumentError
 from opweave.numpy.arguments import NUMBERS, operand
 from opweave.numpy.arrays import is_tracing, ndarray, wrap
@@ -118,7 +117,7 @@ class Jitted:
             kwargs = {name: x for name, x in kwargs.items() if name not in fixed}
         leaves, tree = trees.flatten((args, kwargs))
         are_complex = tuple([type(x) is complex for x in leaves])
-        key = tree, are_complex, *[(place, nuances(x), x) for place, x in fixed.items()]
+        key = tree, are_complex, *[(place, trees.nuances(x), x) for place, x in fixed.items()]
         try:
             if key not in self._graphs:
                 self._graphs[key] = self._new_graph(tree, fixed, are_complex)

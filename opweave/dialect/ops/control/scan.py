@@ -50,7 +50,7 @@ def scan(
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise ArgumentError("scan: the function must return a pair, (carry, y)")
         after, tree = trees.flatten(result[0])
-        if tree.paths() != carry_tree.paths():
+        if not trees.interchangeable(tree, carry_tree):
             raise ArgumentError(f"scan: the carry changes from {carry_tree} to {tree}")
         ys, y_tree = trees.flatten(python_floats.split(promotion.as_values(result[1])))
         output_trees.append(y_tree)
