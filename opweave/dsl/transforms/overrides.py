@@ -45,6 +45,21 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
+def _is_number(x: Any) -> bool:
+    return is_python_scalar(x) or type(x) is complex
+
+
+def _check_keywords(function: str, bound: inspect.BoundArguments) -> None:
+    """A JVP rule gets positional arguments alone, and would compute with the others' defaults."""
+    kinds = {name: parameter.kind for name, parameter in bound.signature.parameters.items()}
+    for name in bound.kwargs:
+        if kinds.get(name) is not inspect.Parameter.POSITIONAL_OR_KEYWORD:
+            raise ArgumentError(
+                f"the rule of {function} would not see the keyword-only argument {name}",
+                "Make it a positional parameter.",
+            )
+
+
 class _Call:
     """One call of a function that has a rule of its own, with the function traced.
 
@@ -54,13 +69,16 @@ class _Call:
     def __init__(
         self, fun: Callable[..., Any], bound: inspect.BoundArguments, nondiff: Sequence[int]
     ) -> None:
-        self.args, self.keywords, self.nondiff = bound.args, bound.kwargs, nondiff
+        self.args, self.keywords = bound.args, bound.kwargs
+        if wrong := [i for i in nondiff if not -len(self.args) <= i < len(self.args)]:
+            raise ArgumentError(f"{name_of(fun)} has no argument {wrong[0]} for nondiff_argnums")
+        self.nondiff = nondiff = sorted({i % len(self.args) for i in nondiff})
         self.fixed = [self.args[i] for i in nondiff]
         self.every, self.tree = trees.flatten(
             tuple(x for i, x in enumerate(self.args) if i not in nondiff)
         )
         self.given = {
-            i: promotion.as_value(x) for i, x in enumerate(self.every) if not is_python_scalar(x)
+            i: promotion.as_value(x) for i, x in enumerate(self.every) if not _is_number(x)
         }
         self.operands = [*map(python_floats.wide, self.given.values())]
         self.types = [x.tensor.type for x in self.operands]
@@ -86,9 +104,22 @@ class _Call:
     def like_outputs(self, nest: Any, rule: str) -> list[Value]:
         """What a rule gives in the place of each output."""
         leaves, found = trees.flatten(nest)
-        if found.paths() != self.results.paths():
+        if not trees.interchangeable(found, self.results):
             raise ArgumentError(f"{rule} gives {found}, not {self.results}")
         return [*map(promotion.beside_wide, leaves, self.outputs)]
+
+    def tangents(self, nest: Any, rule: str) -> list[Value]:
+        """Those of the outputs that have one. None is zero, and so is a Python 0."""
+        leaves, paths = dict(trees.with_paths(nest)), self.results.paths()
+        if leaves.keys() - paths or len(trees.leaves(nest, none_is_leaf=True)) < len(paths):
+            found = trees.structure(nest)
+            raise ArgumentError(f"{rule} gives the tangent {found}, not {self.results}")
+        given = (leaves.get(path, 0) for path in paths)
+        return [
+            promotion.beside_wide(ops.zeros_like(y) if _is_number(t) and t == 0 else t, y)
+            for t, y in zip(given, self.outputs, strict=True)
+            if y.dtype.is_inexact()
+        ]
 
     def finish(self, results: Sequence[Value]) -> Any:
         return self.results.unflatten([*map(python_floats.like, self.outputs, results)])
@@ -99,9 +130,10 @@ class _Overridden(abc.ABC):
 
     mode: str
 
-    def __init__(self, fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+    def __init__(self, fun: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> None:
         functools.update_wrapper(self, fun, updated=())
-        self._fun, self._name, self._nondiff = fun, name_of(fun), sorted(nondiff_argnums)
+        self._fun, self._name = fun, name_of(fun)
+        self._nondiff = [nondiff_argnums] if isinstance(nondiff_argnums, int) else nondiff_argnums
         self._rules: tuple[Callable[..., Any], ...] = ()
         self._compiled = anywhere(lambda *args, **kwargs: fun(*args, **kwargs), fun)
 
@@ -116,7 +148,12 @@ class _Overridden(abc.ABC):
         # A rule often calls its own function, and each derivative that is taken uses one level.
         if not self._rules or _nesting.rules > scope.derivatives:
             return self._fun(*args, **kwargs)
-        bound = inspect.signature(self._fun).bind(*args, **kwargs)
+        try:
+            bound = inspect.signature(self._fun).bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self._name}: {error}") from None
+        if self.mode == "jvp":
+            _check_keywords(self._name, bound)
         bound.apply_defaults()
         with graph.changed(static_windows=True):
             call = _Call(self._fun, bound, self._nondiff)
@@ -147,8 +184,14 @@ class CustomJVP(_Overridden):
 
     def defjvps(self, *rules: Callable[..., Any] | None) -> None:
         """One `rule(tangent, output, *primals)` for each argument, or None for a constant one."""
+        if self._nondiff:
+            raise ArgumentError("defjvps does not go with nondiff_argnums", "Use defjvp.")
 
         def summed(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+            if len(rules) != len(primals):
+                raise ArgumentError(
+                    f"{self._name} has {len(primals)} arguments, but defjvps got {len(rules)} rules"
+                )
             output, pairs = self(*primals), zip(rules, tangents, strict=True)
             terms = [rule(tangent, output, *primals) for rule, tangent in pairs if rule]
             return output, trees.map_leaves(
@@ -163,13 +206,10 @@ class CustomJVP(_Overridden):
         def rule(*values: Value) -> list[Value]:
             primals, rest = values[:count], iter(values[count:])
             tangents = [next(rest) if x.dtype.is_inexact() else ops.zeros_like(x) for x in primals]
-            nests = call.nested(primals, call.every), call.nested(tangents, [0.0] * len(call.every))
+            zeros = [0 if isinstance(x, int) else 0.0 for x in call.every]
+            nests = call.nested(primals, call.every), call.nested(tangents, zeros)
             output, tangent = self._pair(rules[0](*call.fixed, *nests), name, "tangent")
-            pairs = zip(call.like_outputs(tangent, name), call.outputs, strict=True)
-            return [
-                *call.like_outputs(output, name),
-                *(t for t, y in pairs if y.dtype.is_inexact()),
-            ]
+            return [*call.like_outputs(output, name), *call.tangents(tangent, name)]
 
         floats = [type_ for type_ in call.types if type_.dtype.is_inexact()]
         block = graph.build([*call.types, *floats], rule)
@@ -232,11 +272,11 @@ class CustomVJP(_Overridden):
         ]
 
 
-def custom_jvp(fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomJVP:
+def custom_jvp(fun: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> CustomJVP:
     """`fun`, with the rule that `.defjvp(rule)` gives. Reverse mode transposes it."""
     return CustomJVP(fun, nondiff_argnums)
 
 
-def custom_vjp(fun: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> CustomVJP:
+def custom_vjp(fun: Callable[..., Any], nondiff_argnums: int | Sequence[int] = ()) -> CustomVJP:
     """`fun`, with the rule that `.defvjp(fwd, bwd)` gives. Forward mode transposes it."""
     return CustomVJP(fun, nondiff_argnums)

@@ -16,6 +16,7 @@ from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.dialect.core.promotion import dense
 from opweave.errors import DerivativeError
 from opweave.passes.autodiff import loops
+from opweave.passes.autodiff.linearity import check_linear
 from opweave.passes.autodiff.replay import Replay, no_rule
 from opweave.passes.autodiff.trail import Pullback, Trail
 
@@ -161,6 +162,7 @@ class Linearization(Trail):
         rule, count = op.regions[1], len(op.results)
         floats = [x for x in op.operands if x.dtype.is_inexact()]
         tangents = dict(zip(rule.args[len(operands) :], floats, strict=True))
+        check_linear(op.name, rule, tangents)
         run = self.inner([t for t, x in tangents.items() if x in self.varied], self.is_repeat)
         outputs = run.forward(rule, [*operands, *(ops.zeros_like(self[x]) for x in floats)])
 
