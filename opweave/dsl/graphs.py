@@ -243,7 +243,8 @@ class GraphFunction:
         self._snapshots.begin_trace()
         forget_bodies()
         recorder = tracing.Recorder(self._named, self._snapshots)
-        function, results = tracing.trace(name, body, inputs, device or self._device, recorder)
+        with ir_graph.changed(graphs=(*scope.graphs, self)):
+            function, results = tracing.trace(name, body, inputs, device or self._device, recorder)
         if form.finds_nans and not scope.blocks:
             function = check_nans(function)
         if self._passes:
@@ -272,7 +273,7 @@ class GraphFunction:
         )
         executable = executables.assemble(function, self._place, convention, sources)
         self._snapshots.keep_traced()
-        for kernel in kernels_in(function.body):
+        for kernel in kernels_in(function.body):  # Another thread may have traced its body for us.
             kernel.users.add(self)
         return executable
 

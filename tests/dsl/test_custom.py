@@ -321,9 +321,36 @@ def test_bad_bodies_are_refused_at_their_line(message):
     assert caught.value.source.line == body.__code__.co_firstlineno
 
 
-def test_a_name_is_registered_once():
+@pytest.mark.parametrize("on_host", [False, True])
+def test_a_module_may_register_its_name_again(on_host):
+    def run_cell(factor):
+        if on_host:
+            dsl.register_callback(name)(lambda x: x * factor)
+        else:
+            dsl.register_kernel(name)(lambda at, x: x[at] * factor)
+
+    name, x = f"test.again.{on_host}", floats(3)
+    scaled = like_first(name)
+    users = [
+        inner := dsl.graph(scaled),
+        dsl.graph(lambda x: inner(x)),
+        dsl.vmap(scaled),
+        dsl.graph(dsl.vmap(scaled)),  # These two keep only the kernel's body, and not its name.
+        dsl.graph(lambda x: dsl.graph(scaled, passes=["fuse"])(x)),
+    ]
+    for factor in (2, 3):
+        run_cell(factor)
+        for user in users * 2:
+            close(user(x), x * factor)
+
+
+def test_no_other_module_may_take_a_name():
+    def foreign(x):
+        return x
+
+    foreign.__module__ = "another"
     for name in ("test.product", "opweave.print"):
         with pytest.raises(errors.ArgumentError, match="registered already"):
-            dsl.register_callback(name)(lambda x: x)
+            dsl.register_callback(name)(foreign)
     with pytest.raises(errors.ArgumentError, match="under a name"):
         dsl.register_kernel(lambda at: 0)

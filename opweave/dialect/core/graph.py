@@ -46,6 +46,7 @@ class _Scope(threading.local):
         self.source: Source | None = None  # Replaces the user's running line.
         self.device = CPU
         self.recorder: Any = None  # What turns captured arrays into weights, while tracing.
+        self.graphs: tuple[Any, ...] = ()  # Those that are being traced, outermost first.
         self.derivatives = 0  # How many are being taken of the code that is running.
         self.finds_nans = False  # Whether graphs stop at the first op that makes a NaN.
         self.in_pattern = False  # Whether ops describe what to look for, and emit nothing.

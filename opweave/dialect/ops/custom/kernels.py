@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opweave.dialect.core import promotion
+from opweave.dialect.core import graph, promotion
 from opweave.dialect.core.definition import Composite, Rule, composite
 from opweave.dialect.core.nodes import Block, Op, Value
 from opweave.dialect.core.parameters import AnyValue
@@ -96,6 +96,7 @@ def _find(name: str) -> CustomKernel:
             if close
             else "Register it with dsl.register_kernel or dsl.register_callback.",
         )
+    KERNELS[name].users.update(graph.scope.graphs)  # Before a transform or a pass inlines it.
     return KERNELS[name]
 
 
