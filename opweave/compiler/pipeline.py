@@ -13,6 +13,7 @@ from opweave.dialect.text import levels
 from opweave.errors import IRError, OpweaveError
 from opweave.lowering.math.expansion import expand_math
 from opweave.passes.autodiff import functions
+from opweave.passes.debugging import nans
 from opweave.passes.fusion import complex_parts, decompose, grouping, products, reductions, stores
 from opweave.passes.fusion.launches import launch_kernels
 from opweave.passes.module import Module, check_module, checks_ir
@@ -28,6 +29,7 @@ _REGISTERED = (
     decompose,
     functions,
     grouping,
+    nans,
     layouts,
     packing,
     prepare,
