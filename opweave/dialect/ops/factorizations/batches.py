@@ -50,11 +50,11 @@ def with_right_sides(solver: Callable[[Value, Value], Value], a: Value, b: Value
     If one matrix serves a whole batch of right sides, they become its columns.
     """
     check_matrices(a)
+    if not b.rank or a.shape[-2] != b.shape[-min(b.rank, 2)]:
+        raise ShapeError(f"the right side {b.type} must have as many rows as the matrix {a.type}")
     if b.rank == 1:
         x = with_right_sides(solver, a, reshape(b, [*b.shape, 1]))
         return reshape(x, x.shape[:-1])
-    if not b.rank or a.shape[-2] != b.shape[-2]:
-        raise ShapeError(f"the right side {b.type} must have as many rows as the matrix {a.type}")
     batch = promotion.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     b = promotion.conform(b, [*batch, *b.shape[-2:]])
     if a.rank > 2 or not batch:
