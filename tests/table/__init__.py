@@ -19,4 +19,4 @@ CASES = [
 
 def one_for_each_op(cases):
     """The dearest checks take each op's last case, and all of them only in a long run."""
-    return cases if LONG else list({case.op_name: case for case in cases}.values())
+    return cases if LONG else list({case.op_name: case for case in cases if not case.slow}.values())

@@ -105,7 +105,7 @@ def _reference(case, derivative, arrays, outputs, seeds, like):
     """`derivative(function, primals, seeds)` of the float64 reference, with `like`'s dtypes."""
     part, primals = _float_part(case, case.ref, [widen(array) for array in arrays], outputs)
     _, results = derivative(part, primals, tuple(map(widen, seeds)))
-    want = [y.numpy().astype(array.dtype) for y, array in zip(results, like, strict=True)]
+    want = [y.numpy(force=True).astype(x.dtype) for y, x in zip(results, like, strict=True)]
     assert all(np.isfinite(y).all() for y in want), "the case needs grad=False"
     return want
 

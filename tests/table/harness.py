@@ -98,6 +98,7 @@ class Case:
     tol: float | None = None  # replaces TOLERANCE
     relative: bool = False  # values get no absolute tolerance
     dynamic: bool = False  # an output's shape depends on the data
+    slow: bool = False  # it takes seconds to compile, so a short run checks only its values
     weights: dict = field(default_factory=dict)  # arrays for constant_external
 
     @property

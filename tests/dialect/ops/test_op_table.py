@@ -21,6 +21,7 @@ TESTED_ELSEWHERE = {
 }  # fmt: skip
 UPSTREAM = "func.func(canonicalize,cse,linalg-fuse-elementwise-ops)"
 NOT_UPSTREAM = {"print", "constant", "constant_external"}  # A callback, and further arguments.
+NOT_UPSTREAM |= {"svd", "pinv", "lstsq"}  # Written, but with an `scf.if` that we cannot read back.
 DIFFERENTIABLE = [case for case in CASES if case.wrt]
 
 
