@@ -1,5 +1,7 @@
 """Branches, loops and scans."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -153,3 +155,20 @@ def test_scan_runs_over_any_length(reverse):
         order = slice(None, None, -1 if reverse else 1)
         assert_allclose(total, xs.sum(0))
         assert_allclose(before, xs[order].cumsum(0)[order] - xs, atol=1e-12)
+
+
+def test_loops_and_branches_take_nests():
+    @dataclasses.dataclass
+    class State:
+        count: object
+        sums: dict
+
+    def step(s):
+        (sums,) = ops.cond(s.count % 2 == 0, None, lambda: {"x": s.sums["x"] * 2}, lambda: s.sums)
+        return State(s.count + 1, sums)
+
+    run = dsl.graph(lambda x: ops.while_loop(State(0, {"x": x}), lambda s: s.count < 5, step)[0])
+    last = run(np.float32([1, 3]))
+    assert (last.count.item(), last.sums["x"].tolist()) == (5, [8, 24])
+    with pytest.raises(ValueError, match="the else branch gives"):
+        dsl.graph(lambda x: ops.cond(x > 0, None, lambda: {"a": x}, lambda: {"b": x}))(1.0)

@@ -217,6 +217,9 @@ class Array(_Tensor, NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
         return self.to_numpy().__index__()
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opweave import dims
+import optree
+
+from opweave import dims, trees
 from opweave.dialect.core import graph, promotion, python_floats
 from opweave.dialect.core.definition import named, primitive
 from opweave.dialect.core.nodes import Block, Value
@@ -59,7 +61,38 @@ def while_op(
 
 
 def _listed(values: Any) -> list[Any]:
-    return [] if values is None else list(values) if isinstance(values, list | tuple) else [values]
+    """A named tuple is one nest, as a dict is."""
+    is_several = isinstance(values, list | tuple) and not hasattr(values, "_fields")
+    return [] if values is None else list(values) if is_several else [values]
+
+
+def _is_literal(x: Any) -> bool:
+    return (
+        type(x) is list
+        and bool(x)
+        and all(type(n) in (bool, int, float) or _is_literal(n) for n in x)
+    )
+
+
+class _Nesting:
+    """The structure of some values that may be nests. A list of numbers in it is one tensor."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._tree: optree.PyTreeSpec | None = None
+
+    def leaves(self, values: Any) -> list[Any]:
+        """The first call settles the structure."""
+        leaves, tree = trees.flatten(tuple(_listed(values)), is_leaf=_is_literal)
+        first = self._tree = tree if self._tree is None else self._tree
+        is_flat = all(len(path) == 1 for path in (*first.paths(), *tree.paths()))
+        if not (is_flat or trees.interchangeable(first, tree)):
+            raise ArgumentError(f"{self._what} {tree}, not {first}")
+        return leaves
+
+    def nested(self, leaves: Sequence[Any]) -> list[Any]:
+        assert self._tree is not None
+        return list(self._tree.unflatten(leaves))
 
 
 def as_types(values: Any, types: Sequence[Type | Value] | None) -> list[Value]:
@@ -85,22 +118,26 @@ def cond(
     """Runs `then_fn` if the rank-0 boolean `pred` is true, and otherwise `else_fn`.
 
     The branches take no arguments and return tensors of `out_types`, which come back as a list.
+    Any of them may be a nest of dicts, named tuples and dataclasses.
     """
     with named("cond"):
         _check_predicate(pred := _predicate(pred))
-        if out_types is not None and not all(isinstance(t, TensorType) for t in _listed(out_types)):
+        if not all(isinstance(t, TensorType) for t in trees.leaves(out_types)):
             raise ArgumentError(f"out_types must be a list of TensorType, not {out_types!r}")
     device = graph.scope.device
-    types = None if out_types is None else [t._placed(device) for t in _listed(out_types)]
-    then = graph.build([], lambda: [*map(_with_whole_windows, as_types(then_fn(), types))])
-    otherwise = graph.build([], lambda: as_types(else_fn(), types or then.outputs))
+    types = None if out_types is None else [t._placed(device) for t in trees.leaves(out_types)]
+    nesting = _Nesting("cond: the else branch gives")
+    then = graph.build(
+        [], lambda: [*map(_with_whole_windows, as_types(nesting.leaves(then_fn()), types))]
+    )
+    otherwise = graph.build([], lambda: as_types(nesting.leaves(else_fn()), types or then.outputs))
     with named("cond"):
         check_types("the then branch gives", then.types, then.types if types is None else types)
     count = len(then.outputs)
     twinned = [] if types else _share_twins(then, otherwise)
     results = cond_op(pred, then, otherwise)
     pair = results[:count], dict(zip(twinned, results[count:], strict=True))
-    return list(python_floats.joined(pair))
+    return nesting.nested(python_floats.joined(pair))
 
 
 def _with_whole_windows(x: Value) -> Value:
@@ -131,17 +168,19 @@ def while_loop(
     """Replaces the values by `body(*values)` while `predicate(*values)` is true; returns a list.
 
     The body must keep each value's type, except that a Python number takes the dtype that the body
-    gives it. Buffers among the values are passed through.
+    gives it. Buffers among the values are passed through. Any of them may be a nest of dicts, named
+    tuples and dataclasses.
     """
-    given = _listed(initial_values)
+    nesting = _Nesting("while_loop: the body gives")
+    given = nesting.leaves(initial_values)
     carried = [i for i, x in enumerate(given) if not getattr(x, "is_buffer", False)]
 
     def merged(state: Sequence[Value]) -> list[Value]:
         by_position = dict(zip(carried, state, strict=True))
-        return [by_position.get(i, value) for i, value in enumerate(given)]
+        return nesting.nested([by_position.get(i, value) for i, value in enumerate(given)])
 
     def step(*values: Value) -> tuple[list[Any], list[Value]]:
-        results = _listed(body(*merged(values)))
+        results = nesting.leaves(body(*merged(values)))
         return [x for x in results if not getattr(x, "is_buffer", False)], []
 
     def test(*values: Value) -> list[Value]:

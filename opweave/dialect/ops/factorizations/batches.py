@@ -1,6 +1,6 @@
 """What the ops and their derivatives share, for plain tensors of `[..., rows, columns]`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from opweave import dims
 from opweave.dialect.core import promotion
@@ -24,8 +24,8 @@ def hermitian_part(x: Value) -> Value:
     return (x + adjoint(x)) / 2
 
 
-def eye(rows: Size, columns: Size, dtype: DType = DType.bool) -> Value:
-    return convert(iota([rows, columns], 0) == iota([rows, columns], 1), dtype)
+def eye(shape: Sequence[Size], dtype: DType = DType.bool) -> Value:
+    return convert(iota(shape, -2) == iota(shape, -1), dtype)
 
 
 def diagonal_of(x: Value) -> Value:

@@ -100,7 +100,7 @@ def _(op: Op, da: Value) -> Value:
     factor = op.result
     half = solve_triangular(factor, hermitian_part(da), lower=True)
     inner = solve_triangular(factor, adjoint(half), lower=True)
-    return tril(factor @ where(eye(*da.shape[-2:]), inner / 2, tril(inner)))
+    return tril(factor @ where(eye(da.shape[-2:]), inner / 2, tril(inner)))
 
 
 cholesky.batch(over_the_batch)

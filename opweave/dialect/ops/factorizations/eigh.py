@@ -94,7 +94,7 @@ def eigh(a: Value) -> tuple[Value, Value]:
 
 def over_gaps(x: Value, values: Value) -> Value:
     """Element `[i, j]` over `values[j] - values[i]`, and 0 on the diagonal."""
-    is_own = eye(*x.shape[-2:])
+    is_own = eye(x.shape[-2:])
     return where(is_own, 0, x / where(is_own, 1, unsqueeze(values, -2) - unsqueeze(values, -1)))
 
 

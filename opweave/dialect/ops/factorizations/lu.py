@@ -168,7 +168,7 @@ def packed_tangent(packed: Value, permutation: Value, da: Value) -> Value:
         return solve_triangular(corner(packed).T, x.T, lower=True).T
 
     inner = over_u(over_l(corner(da)))
-    dl = (tril(corner(packed), -1) + eye(count, count, da.dtype)) @ tril(inner, -1)
+    dl = (tril(corner(packed), -1) + eye([count, count], da.dtype)) @ tril(inner, -1)
     du = triu(inner) @ triu(corner(packed))
     found = dl + du
     if rows != count:

@@ -148,7 +148,7 @@ def _(op: Op, da: Value) -> list[Value]:
     over_r = solve_triangular(narrow(r, -1, 0, count).T, narrow(da, -1, 0, count).T, lower=True).T
     inner = adjoint(q) @ over_r
     turn = where(
-        eye(count, count), imaginary_part(inner), tril(inner, -1) - adjoint(tril(inner, -1))
+        eye([count, count]), imaginary_part(inner), tril(inner, -1) - adjoint(tril(inner, -1))
     )
     dq = q @ (turn - inner) + over_r
     dr = adjoint(q) @ da - turn @ r

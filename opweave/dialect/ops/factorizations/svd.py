@@ -5,6 +5,7 @@ longest one's square. That settles the long columns. The rest go round again on 
 round squares how short a column may be, so a matrix takes five at most. QR then gives `u`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from opweave import dims
@@ -34,7 +35,7 @@ from opweave.dialect.ops.reduce.scans import cumulative
 from opweave.dialect.ops.shape.creation import full
 from opweave.dialect.ops.shape.literals import size
 from opweave.dialect.ops.shape.slicing import narrow, pad, update_slice
-from opweave.dialect.ops.shape.views import broadcast_to, rebind_op, reshape, squeeze, unsqueeze
+from opweave.dialect.ops.shape.views import rebind_op, reshape, squeeze, unsqueeze
 from opweave.dims import Size
 from opweave.dtypes import DType, real_dtype
 
@@ -64,7 +65,7 @@ def _orthogonalized(a: Value, slack: float, order: Size) -> list[Value]:
         )
         return [settled + maximum(fewest, 1), largest, *turned]
 
-    unit = broadcast_to(eye(n, n, a.dtype), [*batch, n, n])
+    unit = eye([*batch, n, n], a.dtype)
     state = [size(0), full([*batch, 1], 0, real_dtype(a.dtype)), a, unit]
     return while_loop(state, lambda settled, *_: settled < size(n), one_round)[2:]
 
@@ -119,14 +120,15 @@ def _sized(x: Value, shape: list[Size]) -> Value:
     return rebind_op(x, shape)
 
 
-def _tangents(basis: Value, values: Value, cobasis: Value, da: Value) -> list[Value]:
+def _tangents(parts: Sequence[Value], da: Value) -> list[Value]:
+    basis, values, cobasis = parts
     count = values.shape[-1]
     u, v = narrow(basis, -1, 0, count), narrow(adjoint(cobasis), -1, 0, count)
     row, column = unsqueeze(values, -2), unsqueeze(values, -1)
     inner = adjoint(u) @ (pushed := da @ v)
     turn = over_gaps(inner * row + adjoint(inner * row), values * values)
     if da.dtype.is_complex():
-        turn = where(eye(count, count), imaginary_part(inner) / row, turn)
+        turn = where(eye([count, count]), imaginary_part(inner) / row, turn)
     du, dv = u @ turn, v @ over_gaps(inner * column + adjoint(inner * column), values * values)
     if da.shape[-2] != count:
         du += (pushed - u @ inner) / where(size(da.shape[-2]) == size(count), 1, row)
@@ -138,7 +140,7 @@ def _tangents(basis: Value, values: Value, cobasis: Value, da: Value) -> list[Va
     return [with_complement(basis, du), change, adjoint(with_complement(adjoint(cobasis), dv))]
 
 
-svd.jvp(lambda op, da: _tangents(*op.results, da))
+svd.jvp(lambda op, da: _tangents(op.results, da))
 svd.batch(over_the_batch)
 
 
@@ -154,7 +156,7 @@ def least_squares(a: Value, b: Value, cutoff: Value) -> list[Value]:
 @least_squares.jvp
 def _(op: Op, da: Value | None, db: Value | None, _: Value | None) -> list[Value | None]:
     """Golub and Pereyra's, which needs no gaps between the singular values."""
-    (a, b, _), (x, inverse, u, values, vh) = op.operands, op.results
+    (a, b, _), (x, inverse, *parts) = op.operands, op.results
     dx = inverse @ promotion.dense(db, b)
     if da is None:
         return [dx, None, None, None, None]
@@ -165,7 +167,7 @@ def _(op: Op, da: Value | None, db: Value | None, _: Value | None) -> list[Value
         return inside + outside - inverse @ a @ outside - inverse @ da @ solution
 
     dinverse = change(inverse, adjoint(da) - adjoint(da) @ a @ inverse)
-    return [dx + change(x, adjoint(da) @ (b - a @ x)), dinverse, *_tangents(u, values, vh, da)]
+    return [dx + change(x, adjoint(da) @ (b - a @ x)), dinverse, *_tangents(parts, da)]
 
 
 least_squares.batch(over_the_batch)

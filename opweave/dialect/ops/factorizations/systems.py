@@ -102,7 +102,7 @@ def solve(a: Any, b: Any) -> Value:
 def inv(a: Value) -> Value:
     """The inverse of each matrix. A singular one gives NaN, as in `solve`."""
     check_matrices(a, square=True)
-    return _solve(a, broadcast_to(eye(*a.shape[-2:], a.dtype), a.shape))[0]
+    return _solve(a, eye(a.shape, a.dtype))[0]
 
 
 inv.jvp(lambda op, da: -(op.result @ da @ op.result))
@@ -134,11 +134,9 @@ def _(op: Op, da: Value) -> Value:
     packed, pivots, permutation = lu(op.operands[0])
     scale = scale_of(stop_gradient(packed), (-2, -1))
     nudge = convert(where(scale < 1e-30, 1, scale) * precision(da), da.dtype)
-    is_lost = eye(*da.shape[-2:]) & (packed == 0)
+    is_lost = eye(da.shape[-2:]) & (packed == 0)
     packed = where(is_lost, packed + nudge, packed)
-    inverse = _by_factors(
-        packed, permutation, broadcast_to(eye(*da.shape[-2:], da.dtype), da.shape)
-    )
+    inverse = _by_factors(packed, permutation, eye(da.shape, da.dtype))
     return _signed_product(diagonal_of(packed), pivots) * _inner(inverse, da)
 
 

@@ -77,8 +77,8 @@ def _solve(a: Value, b: Value, lower: bool, unit_diagonal: bool) -> Value:
     """The `x` for which a triangle of `a`, times `x`, is `b`."""
     check_matrices(a, square=True)
 
-    def algorithm(method: Method, *matrices: Value) -> list[Value]:
-        return [substituted(method, *matrices, lower=lower, unit_diagonal=unit_diagonal)]
+    def algorithm(method: Method, a: Value, b: Value) -> list[Value]:
+        return [substituted(method, a, b, lower, unit_diagonal)]
 
     return for_each_matrix(algorithm, [a, b], a.shape[-1])[0]
 
