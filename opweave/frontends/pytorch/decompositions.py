@@ -10,9 +10,24 @@ from torch.utils._pytree import tree_leaves
 
 from opweave.frontends.pytorch.lowerings import LOWERINGS, is_expanded
 
+# Their decompositions are right for complex tensors, and give only ops that take those.
+_TAKE_COMPLEX = """
+    _chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate addcdiv addr alias_copy
+    as_strided_copy block_diag channel_shuffle col2im count_nonzero diag_embed diagonal_backward
+    diagonal_copy dist expand_copy im2col lerp linalg_cross linalg_vector_norm narrow_copy norm
+    permute_copy pixel_shuffle pixel_unshuffle roll rot90 select_backward sigmoid_backward sinc
+    split_with_sizes_copy squeeze_copy std std_mean t_copy take tanh_backward trace transpose_copy
+    unbind_copy unfold_backward unfold_copy unsqueeze_copy
+"""
+
+
+def _takes_complex(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    return name.startswith("_foreach_") or name in _TAKE_COMPLEX.split()
+
 
 def _of_real_tensors(decompose: Callable[..., Any]) -> Callable[..., Any]:
-    """An op on complex tensors stays whole: its parts would each fall back."""
+    """An op on complex tensors stays whole: its parts might be wrong, or each fall back."""
 
     def attempt(*args: Any, **kwargs: Any) -> Any:
         leaves = tree_leaves((args, kwargs))
@@ -73,4 +88,5 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         packet = getattr(torch.ops.aten, f"_foreach_{name}")
         overloads = (getattr(packet, overload) for overload in packet.overloads())
         table |= dict.fromkeys(overloads, functools.partial(_for_each, function))
-    return {op: _of_real_tensors(f) for op, f in table.items() if _is_wanted(op)}
+    wanted = {op: f for op, f in table.items() if _is_wanted(op)}
+    return {op: f if _takes_complex(op) else _of_real_tensors(f) for op, f in wanted.items()}

@@ -104,11 +104,10 @@ class InputSizes:
     def shape(self, node: Node) -> list[Size]:
         """As the graph declares it."""
         example, sizes = example_of(node), Sizes(self._symbols)
-        shape = [
+        return [
             self._own_dims[node, axis] if (node, axis) in self._own_dims else sizes.size(size)
             for axis, size in enumerate(example.shape)
         ]
-        return shape + [2] * example.is_complex()
 
     def checked(self, inputs: Mapping[Node, Value]) -> Sizes:
         """Traces the checks of the inputs, and gives the sizes to trace the program with."""

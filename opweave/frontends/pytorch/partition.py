@@ -9,20 +9,19 @@ from torch.utils._pytree import tree_leaves
 
 from opweave.frontends.pytorch.flow import Flow, example_of, is_store
 from opweave.frontends.pytorch.lowerings import LOWERINGS, TAKES_COMPLEX, add_library_ops
-from opweave.frontends.pytorch.tensors import COMPLEX, DTYPES
+from opweave.frontends.pytorch.tensors import DTYPES
 
 
 def _refusal(node: Node) -> str | None:
     if node.target not in LOWERINGS and not is_store(node):
         return "it has no lowering"
+    takes_complex = node.target in TAKES_COMPLEX or is_store(node)
     for tensor in tree_leaves([*map(example_of, (node, *node.all_input_nodes))]):
         if not isinstance(tensor, torch.Tensor):
             continue
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
             return "it has no lowering for tensors that are not dense"
-        if not (
-            tensor.dtype in DTYPES or (tensor.dtype in COMPLEX and node.target in TAKES_COMPLEX)
-        ):
+        if tensor.dtype not in DTYPES or (tensor.is_complex() and not takes_complex):
             return f"it has no lowering for {tensor.dtype}"
     return None
 

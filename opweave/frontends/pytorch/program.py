@@ -18,6 +18,7 @@ from opweave.frontends.pytorch import caching, reports
 from opweave.frontends.pytorch.flow import example_of
 from opweave.frontends.pytorch.footprint import Footprint
 from opweave.frontends.pytorch.frozen import frozen_positions
+from opweave.frontends.pytorch.linalg_errors import unwrap_checks
 from opweave.frontends.pytorch.options import Options
 from opweave.frontends.pytorch.schedule import Schedule
 from opweave.frontends.pytorch.scheduling import schedule_of
@@ -53,6 +54,7 @@ class Program(OutputCode):  # type: ignore[misc]
     """A graph from AOTAutograd. It is compiled at its first call, which brings any weights."""
 
     def __init__(self, module: GraphModule, kind: str, trace: Trace) -> None:
+        unwrap_checks(module)
         self._kind, self._trace, self._captured = kind, trace, _lift_captured(module)
         self._key = trace.tag and caching.key_for(module, kind, trace.tag)
         self._begin(module)

@@ -19,9 +19,9 @@ from opweave.frontends.pytorch.translation import Translator, Weights
 
 def _port(flow: Flow, node: Node) -> Port:
     example = example_of(node)
-    order = None if example.ndim < 2 or example.is_complex() else tensors.memory_order(example)
+    order = None if example.ndim < 2 else tensors.memory_order(example)
     strides, binds = tuple(map(formula_of, example.stride())), flow.binds.get(node, ())
-    return Port(node.name, order, example.dtype, example.device, strides, binds)
+    return Port(node.name, order, example.dtype, example.device, strides, binds, example.is_conj())
 
 
 def _type_at(port: Port, example: Any, device: DeviceRef) -> TensorType:
@@ -34,8 +34,13 @@ def _type_at(port: Port, example: Any, device: DeviceRef) -> TensorType:
         is_named = expression.is_Symbol and _is_size(expression, size.node.shape_env)
         return str(expression.name) if is_named else f"{port.name}_{axis}"
 
-    shape = [*map(size_of, port.order or range(example.ndim)), *[2] * example.is_complex()]
+    shape = [*map(size_of, port.order or range(example.ndim))]
     return TensorType(tensors.element_type(example), shape, device)
+
+
+def _as_stored(port: Port, x: Value) -> Value:
+    x = ops.conj(x) if port.is_conj else x
+    return ops.permute(x, port.order) if port.order else x
 
 
 def _is_size(symbol: Any, shape_env: Any) -> bool:
@@ -93,8 +98,7 @@ def compile_region(
         for node in (node for node in sources if not _is_tensor(node)):
             translator.values[node] = sizes.number(example_of(node))
         found, numbers = translator.run(nodes, ([*outputs], items))
-        pairs = zip(outputs.values(), found, strict=True)
-        return (*(ops.permute(x, port.order) if port.order else x for port, x in pairs), *numbers)
+        return (*map(_as_stored, outputs.values(), found), *numbers)
 
     # Code does not depend on a named weight's elements. A buffer may be a mask or a range.
     parameters = {

@@ -15,8 +15,8 @@ import torch
 from torch.fx.node import map_aggregate
 
 from opweave import dsl
-from opweave.errors import Source
-from opweave.frontends.pytorch import profiles, reports, tensors
+from opweave.errors import CheckError, Source
+from opweave.frontends.pytorch import linalg_errors, profiles, reports, tensors
 from opweave.frontends.pytorch.sizes import evaluate
 from opweave.runtime.cpu.teams import Team
 from opweave.runtime.executable import Executable
@@ -87,12 +87,17 @@ class Port:
     device: Any
     strides: tuple[Any, ...]
     binds: Binds
+    is_conj: bool  # Such a result crosses conjugated, because later views count on its bit.
 
     def arranged(self, tensor: Any) -> Any:
         return tensor.permute(self.order) if self.order else tensor
 
     def restored(self, result: Any, values: Values) -> Any:
-        """A result with the strides that PyTorch would have given it."""
+        """A result with the strides and the conjugate bit that PyTorch would have given it."""
+        tensor = self._strided(result, values)
+        return tensor.conj() if self.is_conj else tensor
+
+    def _strided(self, result: Any, values: Values) -> Any:
         tensor = tensors.to_tensor(result, self.dtype, self.device)
         tensor = tensor.permute(tensors.inverse(self.order)) if self.order else tensor
         if self.binds:  # Its strides may need its own sizes.
@@ -147,7 +152,12 @@ class Region:
             call = functools.partial(profiles.record_call, kind, self.executable)
         if _TEAM and self.device == "cpu":
             call = functools.partial(_TEAM.call, torch.get_num_threads(), call)
-        results = call(*args)
+        try:
+            results = call(*args)
+        except CheckError as error:
+            if linalg_errors.is_one(error):
+                raise torch.linalg.LinAlgError(str(error)) from None
+            raise
         for tensor, buffer in staged:
             tensor.detach().copy_(tensors.to_tensor(buffer, tensor.dtype, tensor.device))
         for (name, binds), item in zip(self.items, results[len(self.outputs) :], strict=True):

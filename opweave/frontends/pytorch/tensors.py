@@ -10,14 +10,12 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from opweave import dsl
 from opweave.dsl import DType
 
-DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType if not dtype.is_complex()}
-# A complex tensor is traced as a real one, with a last axis of (real, imaginary).
-COMPLEX = {torch.complex64: DType.float32, torch.complex128: DType.float64}
+DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 _CPU, _DLPACK_CUDA = torch.device("cpu"), torch.utils.dlpack.DLDeviceType.kDLCUDA
 
 
 def element_type(tensor: Any) -> DType:
-    return DTYPES.get(tensor.dtype) or COMPLEX[tensor.dtype]
+    return DTYPES[tensor.dtype]
 
 
 def memory_order(example: Any) -> tuple[int, ...] | None:
@@ -43,8 +41,6 @@ def is_shareable(tensor: Any) -> bool:
 
 def to_array(tensor: Any) -> Any:
     """A tensor's elements as a graph takes them."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's.
         return to_array(tensor.resolve_neg().view(torch.int16)).view(DType.bfloat16.to_numpy())
     return tensor.numpy(force=True)
@@ -59,8 +55,4 @@ def to_tensor(result: dsl.Array | dsl.Buffer, dtype: Any, device: Any) -> Any:
         tensor = torch.from_numpy(np.asarray(result).view(np.int16)).view(torch.bfloat16)
     else:
         tensor = torch.from_numpy(np.asarray(result))
-    if dtype in COMPLEX:
-        tensor = (
-            torch.view_as_complex(tensor) if tensor.numel() else torch.complex(*tensor.unbind(-1))
-        )
     return tensor if is_cpu else tensor.to(device)

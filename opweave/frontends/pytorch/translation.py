@@ -59,10 +59,6 @@ def _runner_at(source: Source | None) -> Callable[[Callable[[], Any]], Any]:
     return types.FunctionType(code, {})
 
 
-def shape_of(example: Any, sizes: Sizes) -> list[Size]:
-    return [*map(sizes.size, example.shape), *[2] * example.is_complex()]
-
-
 class Translator:
     """Gives each node its traced value. It starts with those of the nodes from outside."""
 
@@ -99,7 +95,7 @@ class Translator:
         return self.values[node]
 
     def shape(self, example: Any) -> list[Size]:
-        return shape_of(example, self.sizes)
+        return [*map(self.sizes.size, example.shape)]
 
     def number(self, number: Any) -> Any:
         return self.sizes.number(number)

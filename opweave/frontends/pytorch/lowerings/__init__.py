@@ -11,8 +11,11 @@ from opweave.frontends.pytorch.lowerings import (
     creation,
     distances,
     experts,
+    factorizations,
+    fourier,
     indexing,
     layers,
+    linear_systems,
     norms,
     padding,
     pointwise,
@@ -42,6 +45,7 @@ __all__ = [
 
 _REGISTERED = (
     attention, bags, channel_norms, checks, complex_numbers, control, convolutions, creation,
-    distances, experts, indexing, layers, norms, padding, pointwise, pools, products, quantized,
-    randomness, recurrent, reductions, resampling, statistics, views,
+    distances, experts, factorizations, fourier, indexing, layers, linear_systems, norms, padding,
+    pointwise, pools, products, quantized, randomness, recurrent, reductions, resampling,
+    statistics, views,
 )  # fmt: skip

@@ -3,6 +3,7 @@
 from typing import Any
 
 from opweave.dsl import DType, Value, ops
+from opweave.frontends.pytorch import linalg_errors
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype
 
@@ -21,3 +22,8 @@ def _constrain_range(call: Call, size: Any, min: Any = None, max: Any = None) ->
         ops.check(number >= min, f"a number that must be at least {min} is not")
     if max is not None:
         ops.check(number <= max, f"a number that must be at most {max} is not")
+
+
+@lowers(linalg_errors.CHECK)
+def _check_info(call: Call, info: Value, api_name: str, is_matrix: bool) -> None:
+    linalg_errors.check(info == 0, api_name)

@@ -16,7 +16,7 @@ def _truth(predicate: Any) -> Value:
     return respelled(as_dtype(predicate, DType.bool), [])
 
 
-@lowers(torch.ops.higher_order.cond)
+@lowers(torch.ops.higher_order.cond, takes_complex=True)
 def _cond(
     call: Call, predicate: Any, then: GraphModule, otherwise: GraphModule, args: Sequence[Any]
 ) -> list[Value]:
@@ -28,7 +28,7 @@ def _cond(
     )
 
 
-@lowers(torch.ops.higher_order.while_loop)
+@lowers(torch.ops.higher_order.while_loop, takes_complex=True)
 def _while_loop(
     call: Call, test: GraphModule, body: GraphModule, state: Sequence[Any], others: Sequence[Any]
 ) -> list[Value]:

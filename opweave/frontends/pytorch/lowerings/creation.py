@@ -18,7 +18,9 @@ def _zeros(call: Call, *args: Any, **options: Any) -> Value:
     return call.fitted(0)
 
 
-lowers(aten.ones, aten.ones_like, aten.new_ones)(lambda call, *args: call.fitted(1))
+lowers(aten.ones, aten.ones_like, aten.new_ones, takes_complex=True)(
+    lambda call, *args: call.fitted(1)
+)
 
 
 def _filled(call: Call, value: Any) -> Value:
@@ -27,10 +29,12 @@ def _filled(call: Call, value: Any) -> Value:
     return call.fitted(value if is_alone else call.stored(value))
 
 
-lowers(aten.scalar_tensor)(_filled)
-lowers(aten.full, aten.full_like, aten.fill.Scalar)(lambda call, like, value: _filled(call, value))
-lowers(aten.fill.Tensor)(lambda call, like, value: call.fitted(value))
-lowers(aten.new_full)(lambda call, like, size, value: _filled(call, value))
+lowers(aten.scalar_tensor, takes_complex=True)(_filled)
+lowers(aten.full, aten.full_like, aten.fill.Scalar, takes_complex=True)(
+    lambda call, like, value: _filled(call, value)
+)
+lowers(aten.fill.Tensor, takes_complex=True)(lambda call, like, value: call.fitted(value))
+lowers(aten.new_full, takes_complex=True)(lambda call, like, size, value: _filled(call, value))
 lowers(aten._local_scalar_dense)(lambda call, x: x)
 
 
@@ -59,11 +63,11 @@ def _from_diagonal(x: Value) -> Value:
     return positions(x.shape[-1], 1, 2) - positions(x.shape[-2], 0, 2)
 
 
-@lowers(aten.tril)
+@lowers(aten.tril, takes_complex=True)
 def _tril(call: Call, x: Value, diagonal: Any = 0) -> Value:
     return ops.where(_from_diagonal(x) <= diagonal, x, as_dtype(0, x.dtype))
 
 
-@lowers(aten.triu)
+@lowers(aten.triu, takes_complex=True)
 def _triu(call: Call, x: Value, diagonal: Any = 0) -> Value:
     return ops.where(_from_diagonal(x) >= diagonal, x, as_dtype(0, x.dtype))

@@ -21,6 +21,7 @@ from opweave.frontends.pytorch.lowerings.shaping import (
     widened,
     with_size,
 )
+from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.pytorch.sizes import Size
 from opweave.frontends.pytorch.tensors import inverse
 
@@ -48,7 +49,7 @@ def _renormalized(call: Call, table: Value, index: Value, max_norm: Any, norm_ty
     return ops.where((picked == 1) & (norms > limit), rows * (limit / (norms + 1e-7)), rows)
 
 
-@lowers(aten.index_select)
+@lowers(aten.index_select, takes_complex=True)
 def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     x = at_least_1d(x)
     return ops.gather(x, from_front(at_least_1d(index), x.shape[dim]), dim)
@@ -62,7 +63,7 @@ def _cropped(x: Value, shape: Sequence[Size], except_axis: int | None = None) ->
     return x
 
 
-@lowers(aten.gather)
+@lowers(aten.gather, takes_complex=True)
 def _gather(call: Call, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if 0 in index.shape:
         return call.fitted(0)
@@ -106,7 +107,7 @@ class _Picked:
         self.at = self.axes[0] if self.axes[-1] - self.axes[0] < len(self.axes) else 0
 
 
-@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor, takes_complex=True)
 def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
     if 0 in call.shape:
         return call.fitted(0)
@@ -131,7 +132,7 @@ def _put_along(x: Value, updates: Value, index: Value, axis: int, accumulate: bo
     return store(x, respelled(as_dtype(updates, x.dtype), shape), places, axis)
 
 
-@lowers(aten.index_put, aten._unsafe_index_put)
+@lowers(aten.index_put, aten._unsafe_index_put, takes_complex=True)
 def _index_put(
     call: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
@@ -164,20 +165,20 @@ def _index_put(
     return ops.permute(ops.reshape(stored, arranged.shape), inverse(order))
 
 
-@lowers(aten.index_copy)
+@lowers(aten.index_copy, takes_complex=True)
 def _index_copy(call: Call, x: Value, dim: int, index: Value, source: Value) -> Value:
     x = at_least_1d(x)
     return _put_along(x, source, from_front(index, x.shape[dim]), dim, accumulate=False)
 
 
-@lowers(aten.index_fill)
+@lowers(aten.index_fill, takes_complex=True)
 def _index_fill(call: Call, x: Value, dim: int, index: Value, value: Any) -> Value:
     x = at_least_1d(x)
     filling = broadcast(call.stored(value), with_size(x.shape, dim, math.prod(index.shape)))
     return _put_along(x, filling, index, dim, accumulate=False)
 
 
-@lowers(aten.index_add)
+@lowers(aten.index_add, takes_complex=True)
 def _index_add(
     call: Call, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1
 ) -> Value:
@@ -200,7 +201,7 @@ def _embedding_backward(
     return _put_along(ops.full(call.shape, 0, g.dtype), g, index, 0, accumulate=True)
 
 
-@lowers(aten.scatter, aten.scatter_reduce)
+@lowers(aten.scatter, aten.scatter_reduce, takes_complex=True)
 def _scatter(
     call: Call,
     x: Value,
@@ -220,12 +221,14 @@ def _scatter(
     reduce = {"add": "sum", "multiply": "prod"}.get(reduce, reduce)
     if reduce == "sum" and include_self:
         return _scatter_add(x, updates, index, axis)
+    if x.dtype.is_complex():
+        raise UnsupportedError("it has no lowering for this reduction of complex numbers")
     if x.dtype is DType.bool:
         x, updates = as_dtype(x, DType.int32), as_dtype(updates, DType.int32)
     return ops.scatter_reduce(x, updates, index, reduce, axis, include_self)
 
 
-lowers(aten.scatter_add)(
+lowers(aten.scatter_add, takes_complex=True)(
     lambda call, x, dim, index, source: _scatter(call, x, dim, index, source, "sum")
 )
 
@@ -239,7 +242,7 @@ def _index_reduce(
     return _scatter(call, x, dim, places, source, reduce, **options)
 
 
-@lowers(aten.slice_scatter)
+@lowers(aten.slice_scatter, takes_complex=True)
 def _slice_scatter(
     call: Call,
     x: Value,
@@ -255,12 +258,12 @@ def _slice_scatter(
     return _put_along(x, source, places, dim, accumulate=False)
 
 
-@lowers(aten.select_scatter)
+@lowers(aten.select_scatter, takes_complex=True)
 def _select_scatter(call: Call, x: Value, source: Value, dim: int, index: Any) -> Value:
     return _put_along(x, source, as_dtype(index, DType.int64), dim, accumulate=False)
 
 
-@lowers(aten.slice_backward)
+@lowers(aten.slice_backward, takes_complex=True)
 def _slice_backward(
     call: Call, g: Value, sizes: Any, dim: int, start: Any, end: Any, step: Any
 ) -> Value:
@@ -274,7 +277,7 @@ def _slice_backward(
     return ops.pad(g, paddings)
 
 
-@lowers(aten.diagonal_scatter)
+@lowers(aten.diagonal_scatter, takes_complex=True)
 def _diagonal_scatter(
     call: Call, x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
 ) -> Value:
@@ -283,7 +286,7 @@ def _diagonal_scatter(
     return ops.permute(stored, inverse(order))
 
 
-@lowers(aten.as_strided_scatter)
+@lowers(aten.as_strided_scatter, takes_complex=True)
 def _as_strided_scatter(
     call: Call, x: Value, source: Value, size: Any, stride: Any, storage_offset: Any = None
 ) -> Value:
@@ -294,16 +297,18 @@ def _as_strided_scatter(
     return ops.permute(ops.reshape(stored, storage.shape), inverse(order))
 
 
-@lowers(aten.masked_scatter)
+@lowers(aten.masked_scatter, takes_complex=True)
 def _masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     mask = broadcast(mask, call.shape)
     return ops.masked_scatter(call.fitted(x), mask, source, f"{call.node.name}_true")
 
 
-lowers(aten.nonzero)(lambda call, x: ops.nonzero(x, call.shape[0]))
+lowers(aten.nonzero, takes_complex=True)(
+    lambda call, x: ops.nonzero(as_dtype(x, DType.bool), call.shape[0])
+)
 
 
-@lowers(aten.masked_select)
+@lowers(aten.masked_select, takes_complex=True)
 def _masked_select(call: Call, x: Value, mask: Value) -> Value:
     shape = _common_shape([x, mask])
     x, mask = (ops.reshape(broadcast(part, shape), [math.prod(shape)]) for part in (x, mask))

@@ -29,12 +29,12 @@ def _padded(pad: Pad, x: Value, sides: Sequence[Any]) -> Value:
     return result
 
 
-@lowers(aten.constant_pad_nd)
+@lowers(aten.constant_pad_nd, takes_complex=True)
 def _constant_pad(call: Call, x: Value, sides: Sequence[Any], value: Any = 0) -> Value:
     def pad(x: Value, paddings: Sequence[Size]) -> Value:
         fill = call.stored(value)
         if isinstance(value, int | float):
-            return ops.pad(x, paddings, value=converted(value, x.dtype).item())
+            return ops.pad(x, paddings, value=converted(value, x.dtype).item().real)
         inside = ops.pad(ops.full(x.shape, True, DType.bool), paddings)
         return ops.where(inside, ops.pad(x, paddings), fill)
 
@@ -42,9 +42,9 @@ def _constant_pad(call: Call, x: Value, sides: Sequence[Any], value: Any = 0) ->
 
 
 def _register(name: str, pad: Pad) -> None:
-    lowers(getattr(aten, name))(lambda call, x, sides: _padded(pad, x, sides))
+    lowers(getattr(aten, name), takes_complex=True)(lambda call, x, sides: _padded(pad, x, sides))
 
-    @lowers(getattr(aten, f"{name}_backward"))
+    @lowers(getattr(aten, f"{name}_backward"), takes_complex=True)
     def backward(call: Call, g: Value, x: Value, sides: Sequence[Any]) -> Value:
         return pulled_back(lambda x: _padded(pad, x, sides), g, widened(x))[0]
 

@@ -45,7 +45,7 @@ def _divided(call: Call, pair: list[Value], divisor: Any) -> tuple[Value, Value]
     """Raises if an integer is divided by zero. `divisor` is the second before it wrapped."""
     a, b = pair
     is_safe = isinstance(divisor, int) and divisor % 2**b.dtype.bits != 0
-    if not (b.dtype.is_float() or is_safe):
+    if not (b.dtype.is_inexact() or is_safe):
         is_empty = ops.equal(math.prod(call.shape), 0)
         ops.check((b != 0) | is_empty, "ZeroDivisionError: an integer was divided by zero")
     return a, b
@@ -86,18 +86,26 @@ def _sign_bit(x: Value) -> Value:
     return (x < 0) | (1 / x < 0) if x.dtype.is_float() else _on_numbers(lambda n: n < 0)(x)
 
 
-_SAME_NAME = """
-    acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma log
-    log10 log1p log2 relu rsqrt sigmoid silu sin sinh sqrt tan tanh elu gelu hardsigmoid hardswish
+def _sign(x: Value) -> Value:
+    return ops.where(x != x, 0, ops.sign(x))
+
+
+_ELEMENTARY = """
+    acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2 rsqrt sin sinh
+    sqrt tan tanh
+"""
+_SAME_NAME = f"""
+    {_ELEMENTARY} digamma erf erfc erfinv i0 lgamma relu silu elu gelu hardsigmoid hardswish
     leaky_relu mish softplus ceil floor trunc
 """
 _UNARY: dict[Any, Formula] = {
     **{getattr(aten, name): getattr(ops, name) for name in _SAME_NAME.split()},
-    aten.abs: _on_numbers(ops.abs),
     aten.neg: ops.negate,
     aten.reciprocal: lambda x: 1 / x,
     aten.round.default: ops.round,
-    aten.sign: _on_numbers(lambda x: ops.where(x != x, 0, ops.sign(x))),
+    aten.sigmoid: lambda x: 1 / (1 + ops.exp(-x)) if x.dtype.is_complex() else ops.sigmoid(x),
+    aten.sign: _on_numbers(_sign),
+    aten.sgn: _on_numbers(lambda x: ops.sign(x) if x.dtype.is_complex() else _sign(x)),
     aten.bitwise_not: lambda x: ~x,
 }
 _BINARY: dict[Any, Formula] = {
@@ -136,6 +144,12 @@ _LOGICAL: dict[Any, Formula] = {
     aten.logical_or: ops.logical_or,
     aten.logical_xor: ops.logical_xor,
 }
+_TAKE_COMPLEX = {
+    *(getattr(aten, name) for name in _ELEMENTARY.split()),
+    *(aten.neg, aten.reciprocal, aten.sigmoid, aten.sgn, aten.eq, aten.ne),
+    *(prims.add, prims.mul, prims.sub),
+    *_LOGICAL,
+}
 
 for _table, _adapt in (
     (_UNARY, lambda formula: _in_result_dtype(formula, 1)),
@@ -144,34 +158,35 @@ for _table, _adapt in (
     (_LOGICAL, _on_truth),
 ):
     for _op, _formula in _table.items():
-        lowers(_op)(_adapt(_formula))
+        lowers(_op, takes_complex=_op in _TAKE_COMPLEX)(_adapt(_formula))
 
 # PyTorch turns arithmetic on Python floats into ops after it has expanded these.
-lowers(aten.square.default)(_in_result_dtype(lambda x: x * x, 1))
+lowers(aten.square.default, takes_complex=True)(_in_result_dtype(lambda x: x * x, 1))
 for _op in (aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor):
     LOWERINGS[_op] = LOWERINGS[_op.Tensor]
 
-lowers(aten.isnan)(lambda call, x: x != x)
-lowers(aten.isinf)(lambda call, x: _on_numbers(ops.is_inf)(x))
+lowers(aten.abs, takes_complex=True)(lambda call, x: _on_numbers(ops.abs)(widened(x)))
+lowers(aten.isnan, takes_complex=True)(lambda call, x: x != x)
+lowers(aten.isinf, takes_complex=True)(lambda call, x: _on_numbers(ops.is_inf)(x))
 lowers(aten.signbit)(lambda call, x: _sign_bit(x))
 
 
-@lowers(aten.add)
+@lowers(aten.add, takes_complex=True)
 def _add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = promoted(call, a, b)
     return ops.add(a, b if is_one(alpha) else b * widened(call.stored(alpha)))
 
 
-@lowers(aten.sub)
+@lowers(aten.sub, takes_complex=True)
 def _sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Value:
     return ops.sub(*promoted(call, a, b)) if is_one(alpha) else _add(call, a, b, -alpha)
 
 
-lowers(aten.mul)(lambda call, a, b: ops.mul(*_with_factor(call, a, b)))
-lowers(aten.rsub)(lambda call, a, b, alpha=1: _sub(call, b, a, alpha))
+lowers(aten.mul, takes_complex=True)(lambda call, a, b: ops.mul(*_with_factor(call, a, b)))
+lowers(aten.rsub, takes_complex=True)(lambda call, a, b, alpha=1: _sub(call, b, a, alpha))
 
 
-@lowers(aten.div, aten.true_divide.Tensor)
+@lowers(aten.div, aten.true_divide.Tensor, takes_complex=True)
 def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc" and call.dtype.is_half():  # Eager mode rounds the quotient first.
         return ops.trunc(as_dtype(_div(call, a, b), call.dtype))
@@ -182,7 +197,9 @@ def _div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
 lowers(aten.floor_divide)(lambda call, a, b: _div(call, a, b, "floor"))
 lowers(aten.remainder)(lambda call, a, b: ops.mod(*_divided(call, promoted(call, a, b), b)))
 lowers(aten.fmod)(lambda call, a, b: ops.fmod(*_divided(call, promoted(call, a, b), b)))
-lowers(prims.div)(lambda call, a, b: _div(call, a, b, None if call.dtype.is_float() else "trunc"))
+lowers(prims.div, takes_complex=True)(
+    lambda call, a, b: _div(call, a, b, None if call.dtype.is_inexact() else "trunc")
+)
 
 # PyTorch takes these powers as roots and reciprocals, which differ at -0.0 and at -inf.
 _POWERS: dict[float, Formula] = {
@@ -193,11 +210,11 @@ _POWERS: dict[float, Formula] = {
 }
 
 
-@lowers(aten.pow)
+@lowers(aten.pow, takes_complex=True)
 def _pow(call: Call, base: Any, exponent: Any) -> Value:
-    if isinstance(exponent, int | float) and call.dtype.is_float() and exponent in _POWERS:
+    if isinstance(exponent, int | float) and call.dtype.is_inexact() and exponent in _POWERS:
         return _POWERS[exponent](call.computed(base))
-    if call.node.target is aten.pow.Tensor_Scalar and not call.dtype.is_float():
+    if call.node.target is aten.pow.Tensor_Scalar and not call.dtype.is_inexact():
         if not isinstance(exponent, int) or exponent < 0:
             message = "integers to negative integer powers are not allowed"
             ops.check(as_dtype(exponent, DType.int64) >= 0, message)
@@ -235,24 +252,28 @@ def _threshold(call: Call, x: Value, threshold: Any, value: Any) -> Value:
     return ops.where(widened(x) <= call.factor(threshold), call.stored(value), x)
 
 
-@lowers(inductor_prims.fma)  # Dynamo writes an optimiser's updates with it, for any backend.
+@lowers(
+    inductor_prims.fma, takes_complex=True
+)  # Dynamo writes an optimiser's updates with it, for any backend.
 def _fma(call: Call, *operands: Any) -> Value:
     a, b, c = (call.computed(x) for x in operands)
     return aligned(a, call.shape) * aligned(b, call.shape) + aligned(c, call.shape)
 
 
-@lowers(aten.addcmul)
+@lowers(aten.addcmul, takes_complex=True)
 def _add_product(call: Call, x: Value, a: Value, b: Value, value: Any = 1) -> Value:
     x, a, b = promoted(call, x, a, b)
     return ops.add(x, call.scaled(a, value) * b)
 
 
-@lowers(aten.where.self)
+@lowers(aten.where.self, takes_complex=True)
 def _where(call: Call, condition: Value, a: Any, b: Any) -> Value:
     return ops.where(*operands(call, DType.bool, condition), *operands(call, call.dtype, a, b))
 
 
-lowers(aten.masked_fill)(lambda call, x, mask, value: _where(call, mask, call.stored(value), x))
+lowers(aten.masked_fill, takes_complex=True)(
+    lambda call, x, mask, value: _where(call, mask, call.stored(value), x)
+)
 
 
 @lowers(aten.round.decimals)

@@ -7,7 +7,7 @@ from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers
 from opweave.frontends.pytorch.lowerings.shaping import aligned, as_dtype, respelled, with_size
 
 
-@lowers(aten.mm, aten.bmm, aten.mv, aten.dot, aten.vdot, aten._int_mm)
+@lowers(aten.mm, aten.bmm, aten.mv, aten.dot, aten._int_mm, takes_complex=True)
 def _matmul(call: Call, a: Value, b: Value, out_dtype: Any = None) -> Value:
     depth = with_size(b.shape, -min(b.rank, 2), a.shape[-1])
     b = respelled(b, [*a.shape[: b.rank - 2], *depth[-2:]] if b.rank > 2 else depth)
@@ -16,7 +16,10 @@ def _matmul(call: Call, a: Value, b: Value, out_dtype: Any = None) -> Value:
     return ops.matmul(call.computed(a), call.computed(b))
 
 
-@lowers(aten.addmm, aten.baddbmm, aten.addmv, aten.addbmm)
+lowers(aten.vdot, takes_complex=True)(lambda call, a, b: _matmul(call, ops.conj(a), b))
+
+
+@lowers(aten.addmm, aten.baddbmm, aten.addmv, aten.addbmm, takes_complex=True)
 def _add_product(call: Call, x: Value, a: Value, b: Value, beta: Any = 1, alpha: Any = 1) -> Value:
     product = _matmul(call, a, b)
     product = ops.sum(product, 0) if product.rank > len(call.shape) else product

@@ -1,8 +1,11 @@
 """Random ops. Each call draws one seed from PyTorch's generator, and each op hashes it."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 from opweave.dsl import DType, Value, ops
+from opweave.dtypes import real_dtype
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
 from opweave.frontends.pytorch.lowerings.scalars import limits
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, wide
@@ -15,13 +18,22 @@ def _key(call: Call, generator: Any) -> Value:
     return call.tracer.key()
 
 
-@lowers(aten.rand, aten.rand_like)
+def _complex(call: Call, draw: Callable[..., Value], generator: Any) -> Value:
+    parts = (draw(_key(call, generator), call.shape, real_dtype(call.dtype)) for _ in range(2))
+    return ops.complex(*parts)
+
+
+@lowers(aten.rand, aten.rand_like, takes_complex=True)
 def _rand(call: Call, like: Any, generator: Any = None) -> Value:
+    if call.dtype.is_complex():
+        return _complex(call, ops.random_uniform, generator)
     return ops.random_uniform(_key(call, generator), call.shape, call.dtype)
 
 
-@lowers(aten.randn, aten.randn_like)
+@lowers(aten.randn, aten.randn_like, takes_complex=True)
 def _randn(call: Call, like: Any, generator: Any = None) -> Value:
+    if call.dtype.is_complex():  # The two parts share a variance of 1.
+        return _complex(call, ops.random_normal, generator) * math.sqrt(0.5)
     return ops.random_normal(_key(call, generator), call.shape, wide(call.dtype))
 
 

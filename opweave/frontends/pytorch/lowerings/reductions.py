@@ -7,7 +7,13 @@ from typing import Any
 from opweave.dsl import DType, Value, ops
 from opweave.frontends.pytorch.lowerings.indexing import from_front
 from opweave.frontends.pytorch.lowerings.registry import Call, aten, lowers, prims
-from opweave.frontends.pytorch.lowerings.shaping import as_dtype, at_least_1d, narrow
+from opweave.frontends.pytorch.lowerings.shaping import (
+    as_dtype,
+    at_least_1d,
+    copied_as,
+    narrow,
+    widened,
+)
 
 
 def _axes(x: Value, dim: Any) -> list[int]:
@@ -18,7 +24,7 @@ def _axes(x: Value, dim: Any) -> list[int]:
 
 def _accumulated(call: Call, x: Value) -> Value:
     """The elements are first converted to the result's dtype."""
-    x = as_dtype(x, call.dtype)
+    x = copied_as(x, call.dtype)
     return as_dtype(x, DType.int64) if x.dtype is DType.bool else call.computed(x)
 
 
@@ -42,15 +48,19 @@ def _smallest(x: Value, axes: Sequence[int]) -> Value:
     return ops.min(x, axis=axes)
 
 
-lowers(aten.sum, prims.sum)(_reduction(ops.sum, _accumulated))
-lowers(aten.mean)(_reduction(ops.mean, _accumulated))
-lowers(aten.prod, prims.prod)(_reduction(ops.prod, _accumulated))
-lowers(aten.cumprod)(lambda call, x, dim: ops.cumprod(at_least_1d(_accumulated(call, x)), dim))
+lowers(aten.sum, prims.sum, takes_complex=True)(_reduction(ops.sum, _accumulated))
+lowers(aten.mean, takes_complex=True)(_reduction(ops.mean, _accumulated))
+lowers(aten.prod, prims.prod, takes_complex=True)(_reduction(ops.prod, _accumulated))
+lowers(aten.cumprod, takes_complex=True)(
+    lambda call, x, dim: ops.cumprod(at_least_1d(_accumulated(call, x)), dim)
+)
 lowers(aten.amax, aten.max.default, prims.amax)(_reduction(_largest, _as_it_is))
 lowers(aten.amin, aten.min.default, prims.amin)(_reduction(_smallest, _as_it_is))
 lowers(aten.argmax)(_reduction(ops.argmax, _as_it_is))
 lowers(aten.argmin)(_reduction(ops.argmin, _as_it_is))
-lowers(aten.cumsum)(lambda call, x, dim: ops.cumsum(at_least_1d(_accumulated(call, x)), dim))
+lowers(aten.cumsum, takes_complex=True)(
+    lambda call, x, dim: ops.cumsum(at_least_1d(_accumulated(call, x)), dim)
+)
 
 
 def _of_truth(reduce: Callable[..., Value]) -> Callable[..., Value]:
@@ -65,8 +75,8 @@ def _of_truth(reduce: Callable[..., Value]) -> Callable[..., Value]:
     return lowering
 
 
-lowers(aten.any)(_of_truth(_largest))
-lowers(aten.all)(_of_truth(_smallest))
+lowers(aten.any, takes_complex=True)(_of_truth(_largest))
+lowers(aten.all, takes_complex=True)(_of_truth(_smallest))
 
 
 @lowers(aten.max.dim)
@@ -79,19 +89,21 @@ def _min(call: Call, x: Value, dim: int, keepdim: bool = False) -> tuple[Value, 
     return _smallest(at_least_1d(x), [dim]), ops.argmin(at_least_1d(x), dim)
 
 
-@lowers(aten.var_mean.correction)
+@lowers(aten.var_mean.correction, takes_complex=True)
 def _var_mean(
     call: Call, x: Value, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
-    x = at_least_1d(call.computed(x))
+    x = at_least_1d(widened(x) if x.dtype.is_complex() else call.computed(x))
     axes = _axes(x, dim)
     mean, count = ops.mean(x, axes), call.computed(math.prod(x.shape[axis] for axis in axes))
     freedom = ops.max(count - call.computed(1 if correction is None else correction), 0)
     centered = x - mean
-    return ops.sum(centered * centered, axes) / freedom, mean
+    return ops.sum(ops.real(centered * ops.conj(centered)), axes) / freedom, mean
 
 
-lowers(aten.var.correction, prims.var)(lambda *args, **options: _var_mean(*args, **options)[0])
+lowers(aten.var.correction, prims.var, takes_complex=True)(
+    lambda *args, **options: _var_mean(*args, **options)[0]
+)
 
 
 @lowers(aten.sort)

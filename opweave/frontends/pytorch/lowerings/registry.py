@@ -15,6 +15,7 @@ from opweave.dsl import DType, Value
 from opweave.frontends.pytorch.flow import example_of
 from opweave.frontends.pytorch.lowerings.scalars import fitting, is_one
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, broadcast, wide
+from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.pytorch.sizes import SYMBOLIC, Size
 from opweave.frontends.pytorch.tensors import DTYPES, element_type
 
@@ -48,7 +49,10 @@ def _overloads(target: Any) -> list[Any]:
 
 
 def lowers(*targets: Any, takes_complex: bool = False) -> Callable[[Lowering], Lowering]:
-    """Registers a lowering for some overloads or packets."""
+    """Registers a lowering for some overloads or packets.
+
+    They fall back for complex tensors, unless it `takes_complex` and so is right for those too.
+    """
 
     def register(lowering: Lowering) -> Lowering:
         for op in (op for target in targets for op in _overloads(target)):
@@ -93,7 +97,9 @@ class Call:
         """The dtype in which two arguments are compared."""
         examples = map(self.argument, positions)
         stand_ins = (x.node.pytype(1) if isinstance(x, SYMBOLIC) else x for x in examples)
-        return DTYPES[torch.result_type(*stand_ins)]
+        if (dtype := torch.result_type(*stand_ins)) not in DTYPES:
+            raise UnsupportedError(f"it has no lowering for {dtype}")
+        return DTYPES[dtype]
 
     def needs(self, position: int) -> bool:
         """Whether one of several results is used. The lowering may give None for it otherwise."""

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from opweave.dsl import Dim, DType, Value, ops
-from opweave.dtypes import integer_range
+from opweave.dtypes import integer_range, real_dtype
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype
 
 
@@ -29,8 +29,13 @@ def fitting(x: Any, dtype: DType) -> Value:
     """`x` in `dtype`. The graph raises if it overflows."""
     name = "a number" if isinstance(x, Value) else f"the number {x}"
     message = f"{name} cannot be converted to {dtype} without overflow"
-    if dtype is DType.bool or isinstance(x, complex):
+    if isinstance(x, complex) and dtype.is_complex():
+        return ops.complex(*(fitting(part, real_dtype(dtype)) for part in (x.real, x.imag)))
+    is_complex = isinstance(x, complex) or (isinstance(x, Value) and x.dtype.is_complex())
+    if dtype is DType.bool or is_complex:
         return as_dtype(x, dtype)
+    if dtype.is_complex():
+        return as_dtype(fitting(x, real_dtype(dtype)), dtype)
     if not isinstance(x, Value | Dim):
         low, high = limits(dtype, isinstance(x, float))
         if not (low <= x <= high or (dtype.is_float() and not math.isfinite(x))):

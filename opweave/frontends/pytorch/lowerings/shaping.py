@@ -24,7 +24,7 @@ def _steps(is_float: bool, dtype: DType) -> list[DType]:
     return [*dict.fromkeys([DType.int32 if is_float and is_short else wide(dtype), dtype])]
 
 
-def converted(number: float, dtype: DType) -> Any:
+def converted(number: complex, dtype: DType) -> Any:
     """A Python number as a NumPy scalar."""
     array = np.array(number)
     with np.errstate(all="ignore"):
@@ -40,9 +40,14 @@ def as_dtype(x: Any, dtype: DType) -> Value:
     if isinstance(x, Value | Dim):
         is_float = isinstance(x, Value) and x.dtype.is_float()
         return functools.reduce(ops.cast, _steps(is_float, dtype), x)  # type: ignore[return-value]
-    if isinstance(x, complex):
+    if isinstance(x, complex) and not dtype.is_complex():
         raise UnsupportedError("it has no lowering for a complex number")
     return ops.constant(converted(x, dtype))
+
+
+def copied_as(x: Value, dtype: DType) -> Value:
+    """As `as_dtype`, but an imaginary part that `dtype` has no place for is dropped."""
+    return as_dtype(x if dtype.is_complex() or dtype is DType.bool else ops.real(x), dtype)
 
 
 def widened(x: Value) -> Value:

@@ -14,6 +14,7 @@ from opweave.frontends.pytorch.lowerings.shaping import (
     as_dtype,
     at_least_1d,
     broadcast,
+    copied_as,
     fixed,
     narrow,
     positions,
@@ -35,8 +36,14 @@ def _same_elements(call: Call, x: Value, *args: Any, **options: Any) -> Value:
     return x if x.shape == call.shape else ops.reshape(x, call.shape)
 
 
-lowers(aten._to_copy, prims.convert_element_type, prims.device_put)(lambda call, x, *args: x)
-lowers(aten.copy)(lambda call, x, source, non_blocking=False: call.fitted(source))
+@lowers(aten._to_copy, prims.convert_element_type, prims.device_put, takes_complex=True)
+def _converted(call: Call, x: Value, *args: Any) -> Value:
+    return copied_as(x, call.dtype)
+
+
+@lowers(aten.copy, takes_complex=True)
+def _copy(call: Call, x: Value, source: Any, non_blocking: bool = False) -> Value:
+    return call.fitted(copied_as(source, call.dtype) if isinstance(source, Value) else source)
 
 
 @lowers(aten.expand, takes_complex=True)
@@ -44,7 +51,7 @@ def _expand(call: Call, x: Value, size: Any, implicit: bool = False) -> Value:
     return broadcast(x, call.shape)
 
 
-@lowers(prims.broadcast_in_dim)
+@lowers(prims.broadcast_in_dim, takes_complex=True)
 def _broadcast_in_dim(call: Call, x: Value, shape: Any, axes: Sequence[int]) -> Value:
     sizes = dict(zip(axes, x.shape, strict=True))
     return broadcast(ops.reshape(x, [sizes.get(i, 1) for i in range(len(shape))]), call.shape)
@@ -52,14 +59,12 @@ def _broadcast_in_dim(call: Call, x: Value, shape: Any, axes: Sequence[int]) -> 
 
 @lowers(aten.permute, prims.transpose, takes_complex=True)
 def _permute(call: Call, x: Value, order: Sequence[int]) -> Value:
-    axes = [axis % len(order) for axis in order]
-    return ops.permute(x, [*axes, *range(len(axes), x.rank)]) if axes else x
+    return ops.permute(x, [axis % x.rank for axis in order]) if order else x
 
 
 @lowers(aten.transpose, aten.t, takes_complex=True)
 def _transpose(call: Call, x: Value, first: int = 0, second: int = -1) -> Value:
-    rank = call.argument(0).ndim
-    return ops.transpose(x, first % rank, second % rank) if rank > 1 else x
+    return ops.transpose(x, first % x.rank, second % x.rank) if x.rank > 1 else x
 
 
 def counted_from_front(call: Call, position: int, index: Any, size: Size) -> Any:
@@ -84,7 +89,7 @@ def slice_start(call: Call, position: int, start: Any, size: Size) -> Any:
 def _slice(
     call: Call, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Value:
-    axis = dim % call.argument(0).ndim
+    axis = dim % x.rank
     first = slice_start(call, 2, start, x.shape[axis])
     if isinstance(step, int):
         return narrow(x, axis, first, call.shape[axis], step)
@@ -93,7 +98,7 @@ def _slice(
 
 @lowers(aten.select.int, takes_complex=True)
 def _select(call: Call, x: Value, dim: int, index: Any) -> Value:
-    axis = dim % call.argument(0).ndim
+    axis = dim % x.rank
     first = counted_from_front(call, 2, index, x.shape[axis])
     return ops.slice_tensor(
         x, [*[slice(None)] * axis, index if isinstance(index, Value) else first]
@@ -101,23 +106,26 @@ def _select(call: Call, x: Value, dim: int, index: Any) -> Value:
 
 
 def _pieces(call: Call, x: Value, dim: int) -> list[Value]:
-    axis = dim % call.argument(0).ndim
+    axis = dim % x.rank
     counts = [call.tracer.shape(example)[axis] for example in call.examples]
     starts = itertools.accumulate(counts, initial=0)
     return [narrow(x, axis, start, count) for start, count in zip(starts, counts, strict=False)]
 
 
-@lowers(aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes)
+@lowers(
+    aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes,
+    takes_complex=True,
+)  # fmt: skip
 def _split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     return _pieces(call, x, dim)
 
 
-@lowers(aten.unbind.int)
+@lowers(aten.unbind.int, takes_complex=True)
 def _unbind(call: Call, x: Value, dim: int = 0) -> list[Value]:
     return [narrow(x, dim, i, 1) for i in range(len(call.examples))]
 
 
-@lowers(aten.cat)
+@lowers(aten.cat, takes_complex=True)
 def _cat(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
     shape = call.shape
     # A vector without elements joins anything.
@@ -128,25 +136,25 @@ def _cat(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
     return ops.concat(fitted, dim) if fitted else call.fitted(0)
 
 
-@lowers(aten.stack)
+@lowers(aten.stack, takes_complex=True)
 def _stack(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
     return _cat(call, [ops.unsqueeze(x, dim) for x in tensors], dim)
 
 
-@lowers(aten.flip, prims.rev)
+@lowers(aten.flip, prims.rev, takes_complex=True)
 def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     x = at_least_1d(x)
     flipped = {axis % x.rank for axis in dims}
     return x[tuple(slice(None, None, -1 if i in flipped else 1) for i in range(x.rank))]
 
 
-@lowers(aten.repeat.default)
+@lowers(aten.repeat.default, takes_complex=True)
 def _repeat(call: Call, x: Value, repeats: Sequence[Any]) -> Value:
     padded = ops.reshape(x, [*[1] * (len(repeats) - x.rank), *x.shape])
     return ops.tile(padded, repeats) if repeats else x
 
 
-@lowers(aten.unfold)
+@lowers(aten.unfold, takes_complex=True)
 def _unfold(call: Call, x: Value, dimension: int, size: Size, step: Size) -> Value:
     x = at_least_1d(x)
     axis, count = dimension % x.rank, call.shape[dimension % x.rank] if len(call.shape) > 1 else 1
@@ -165,7 +173,7 @@ def diagonal_places(
     return order, [along_it + max(-offset, 0), along_it + max(offset, 0)]
 
 
-@lowers(aten.diagonal.default)
+@lowers(aten.diagonal.default, takes_complex=True)
 def _diagonal(call: Call, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
     order, indices = diagonal_places(x, call.shape[-1], offset, dim1, dim2)
     return ops.permute(x, order)[(..., *indices)]
@@ -190,11 +198,15 @@ def storage_places(shape: Sequence[Size], strides: Sequence[Any], offset: Any) -
     return broadcast(sum(steps, as_dtype(offset or 0, DType.int64)), shape)
 
 
-@lowers(aten.as_strided)
+def _reading(example: Any) -> tuple[Any, bool, bool]:
+    return example.dtype, example.is_neg(), example.is_conj()
+
+
+@lowers(aten.as_strided, takes_complex=True)
 def _as_strided(call: Call, x: Value, size: Any, stride: Any, storage_offset: Any = None) -> Value:
     """It addresses the storage, which is that of the tensor under any views."""
     base = base_of(call.node.args[0])
-    if example_of(base).dtype != call.argument(0).dtype or call.argument(0).is_neg():
+    if _reading(example_of(base)) != _reading(call.argument(0)):
         raise UnsupportedError("it has no lowering for a view that reads the storage another way")
     storage = ops.permute(call.tracer.value(base), storage_order(example_of(base)))
     if storage_offset is None:
