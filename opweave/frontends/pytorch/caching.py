@@ -70,7 +70,7 @@ def key_for(module: GraphModule, kind: str, tag: str) -> str:
             return value
         is_dense = value.layout is torch.strided and not value.is_nested
         layout = (value.shape, value.stride(), value.storage_offset()) if is_dense else value.layout
-        return layout, value.dtype, value.device
+        return layout, value.dtype, value.device, value.is_conj(), value.is_neg()
 
     nodes = [*_nodes(module)]
     examples = [example_of(n) for n in nodes if n.op != "get_attr"]

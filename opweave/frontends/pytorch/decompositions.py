@@ -15,9 +15,9 @@ _TAKE_COMPLEX = """
     _chunk_cat _unsafe_masked_index _unsafe_masked_index_put_accumulate addcdiv addr alias_copy
     as_strided_copy block_diag channel_shuffle col2im count_nonzero diag_embed diagonal_backward
     diagonal_copy dist expand_copy im2col lerp linalg_cross linalg_vector_norm narrow_copy norm
-    permute_copy pixel_shuffle pixel_unshuffle roll rot90 select_backward sigmoid_backward sinc
-    split_with_sizes_copy squeeze_copy std std_mean t_copy take tanh_backward trace transpose_copy
-    unbind_copy unfold_backward unfold_copy unsqueeze_copy
+    permute_copy pixel_shuffle pixel_unshuffle renorm roll rot90 select_backward sigmoid_backward
+    sinc split_with_sizes_copy squeeze_copy std std_mean t_copy tanh_backward trace
+    transpose_copy unbind_copy unfold_backward unfold_copy unsqueeze_copy
 """
 
 

@@ -22,6 +22,7 @@ from opweave.frontends.pytorch.assertions import keep_assertions
 from opweave.frontends.pytorch.decompositions import decompositions
 from opweave.frontends.pytorch.flow import Flow, example_of, is_random
 from opweave.frontends.pytorch.input_sizes import InputSizes, shape_env_of
+from opweave.frontends.pytorch.linalg_errors import unwrap_checks
 from opweave.frontends.pytorch.lowerings import is_expanded, respelled
 from opweave.frontends.pytorch.narrowing import stored_form
 from opweave.frontends.pytorch.options import check_quantize
@@ -75,18 +76,22 @@ def _check_constant(name: str, given: Any, fixed: Any) -> None:
         raise ArgumentError(f"{message}, but got {given!r}", "Export it again with this value.")
 
 
+def _is_update(spec: Any) -> bool:
+    return spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN)
+
+
 class _Exported:
     """A functional program, with its inputs sorted into arguments, weights and state."""
 
     def __init__(self, program: ExportedProgram, place: DeviceRef, quantize: str | None) -> None:
         self.program, self.place = _decomposed(program), place
         module, signature = self.program.graph_module, self.program.graph_signature
+        unwrap_checks(module)
         self.flow = Flow(module, refusals(module))
         for node in self.flow.work:
             if node in self.flow.refused:
                 raise fallback_of(node, self.flow.refused[node]).error(_NO_FALLBACK)
-        updates = (s for s in signature.output_specs if s.kind is not OutputKind.USER_OUTPUT)
-        self.updated = {spec.target for spec in updates}
+        self.updated = {spec.target for spec in signature.output_specs if _is_update(spec)}
         self.arguments: list[Node] = []
         self.constants: dict[Node, Any] = {}  # The arguments that export specialised.
         self.state: dict[str, Node] = {}
@@ -101,7 +106,7 @@ class _Exported:
                 self.state[spec.target] = node
             elif isinstance(held.get(spec.target), torch.Tensor):
                 self.weights[node] = spec.target, np.array(stored_form(node, held[spec.target]))
-            else:
+            elif spec.kind is not InputKind.TOKEN:
                 raise ArgumentError(f"the program's input {node.name} is not a tensor")
         arrays = {node: array for node, (_, array) in self.weights.items()}
         self.arrays = Weights(arrays, self.flow.work, quantize)
@@ -153,7 +158,7 @@ class _Exported:
         """Gives the results. A store comes straight after its value, so that it is in place."""
         specs = self.program.graph_signature.output_specs
         outputs = list(zip(specs, self.flow.output.args[0], strict=True))
-        stores = [(node, s.target) for s, node in outputs if s.kind is not OutputKind.USER_OUTPUT]
+        stores = [(node, s.target) for s, node in outputs if _is_update(s)]
         try:
             for node, target in sorted(stores):  # Nodes compare by their place in the graph.
                 earlier = [each for each in self.flow.work if each < node]

@@ -59,4 +59,4 @@ def _frequencies(call: Call, n: Any, d: Any = 1.0) -> Value:
     steps = positions(call.shape[0])
     if call.node.target is aten.fft_fftfreq.default:
         steps = ops.where(steps < (n + 1) // 2, steps, steps - n)
-    return as_dtype(steps, DType.float64) / (as_dtype(d, DType.float64) * n)
+    return ops.div(as_dtype(steps, DType.float64), as_dtype(d, DType.float64) * n)

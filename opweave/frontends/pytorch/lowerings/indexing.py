@@ -55,6 +55,11 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
     return ops.gather(x, from_front(at_least_1d(index), x.shape[dim]), dim)
 
 
+@lowers(aten.take, takes_complex=True)
+def _take(call: Call, x: Value, index: Value) -> Value:
+    return ops.gather(ops.reshape(x, [math.prod(x.shape)]), at_least_1d(index), 0)
+
+
 def _cropped(x: Value, shape: Sequence[Size], except_axis: int | None = None) -> Value:
     """The corner of `x` that has `shape`."""
     for axis, size in enumerate(shape):
