@@ -206,9 +206,9 @@ def test_a_checkpoint_keeps_its_dropout_mask():
     assert_close(x.grad, 2 * y.detach())
 
 
-def with_inverse(x):
+def with_exponential(x):
     side = x.cos()
-    return torch.linalg.inv(x @ x.t() + 4 * torch.eye(3)).relu() + side, torch.linalg.det(x)
+    return torch.linalg.matrix_exp(x @ x.t() / 4).relu() + side, torch.logcumsumexp(x, 0)
 
 
 def test_an_unsupported_op_runs_in_pytorch_between_the_largest_regions(caplog, monkeypatch):
@@ -217,17 +217,17 @@ def test_an_unsupported_op_runs_in_pytorch_between_the_largest_regions(caplog, m
         for size in (3, 3):
             torch._dynamo.reset()
             x = torch.randn(size, size)
-            assert_close(torch.compile(with_inverse, backend="opweave")(x), with_inverse(x))
+            assert_close(torch.compile(with_exponential, backend="opweave")(x), with_exponential(x))
     assert len(report.regions) == 2 * 2
-    assert "fallback  aten.linalg_inv_ex.default: it has no lowering" in str(report)
-    assert caplog.text.count("aten.linalg_inv_ex.default") == 1
+    assert "fallback  aten.linalg_matrix_exp.default: it has no lowering" in str(report)
+    assert caplog.text.count("aten.linalg_matrix_exp.default") == 1
 
 
 def test_a_fallback_reads_an_input_before_it_is_updated():
     def mix(x):
-        determinant = torch.linalg.det(x.t()) + torch.linalg.det(x + 1)
+        total = torch.linalg.matrix_exp(x.t()) + torch.linalg.matrix_exp(x + 1)
         x.mul_(2)
-        return determinant
+        return total
 
     x = torch.randn(3, 3)
     copy = x.clone()
@@ -235,8 +235,8 @@ def test_a_fallback_reads_an_input_before_it_is_updated():
 
 
 def test_without_fallback_an_unsupported_op_is_an_error():
-    with pytest.raises(UnsupportedError, match=r"(?s)aten\.linalg_inv_ex.*torch\.linalg\.inv"):
-        strict(with_inverse)(torch.randn(3, 3))
+    with pytest.raises(UnsupportedError, match=r"(?s)aten\.linalg_matrix_exp.*linalg\.matrix_exp"):
+        strict(with_exponential)(torch.randn(3, 3))
 
 
 @pytest.mark.parametrize(

@@ -73,11 +73,11 @@ def test_updated_tensors_become_buffers_and_randomness_takes_a_seed():
 
 
 def test_what_cannot_convert_is_named():
-    class Inverse(nn.Module):
+    class Exponential(nn.Module):
         def forward(self, x):
-            return torch.linalg.inv(x)
+            return torch.linalg.matrix_exp(x)
 
-    with pytest.raises(UnsupportedError, match="linalg_inv_ex"):
-        from_exported(torch.export.export(Inverse(), (torch.eye(3),)))
-    with pytest.raises(TypeError, match="takes an ExportedProgram, not a Inverse"):
-        from_exported(Inverse())
+    with pytest.raises(UnsupportedError, match="linalg_matrix_exp"):
+        from_exported(torch.export.export(Exponential(), (torch.eye(3),)))
+    with pytest.raises(TypeError, match="takes an ExportedProgram, not a Exponential"):
+        from_exported(Exponential())

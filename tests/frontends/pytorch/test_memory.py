@@ -152,7 +152,7 @@ def test_the_negative_and_conjugate_bits_are_honoured():
     takers = [lambda x: x, torch._neg_view, lambda x: torch._neg_view(x.view(torch.bfloat16))[1::2]]
     like_eager(lambda x: (x * 2, x.add_(1) * 1), *takers, fallback=False)
     pairs = [lambda x: x.view(torch.complex64), lambda x: x.view(torch.complex64).conj()]
-    like_eager(lambda z: (z.imag * 2, z.add_(1j) * 1), *pairs)
+    like_eager(lambda z: (z.imag * 2, z.add_(1j) * 1), *pairs, fallback=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

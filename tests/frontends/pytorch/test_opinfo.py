@@ -95,6 +95,16 @@ def test_every_listed_op_is_swept():
     assert LISTED <= {plain(info.name) for info in op_db}
 
 
+def without_signs(info, results):
+    """Eigenvectors and singular vectors may have any sign, or any phase if they are complex."""
+    if info.name == "linalg.eigh":
+        return [(values, vectors.abs()) for values, vectors in results]
+    if info.name in ("svd", "linalg.svd"):
+        rows = [(u, s, v.mT if info.name == "svd" else v) for u, s, v in results]
+        return [(u[..., : s.size(-1)].abs(), s, v[..., : s.size(-1), :].abs()) for u, s, v in rows]
+    return results
+
+
 def tolerance(dtype):
     if dtype in (torch.bfloat16, torch.float16):
         return {"rtol": 3e-2, "atol": 3e-2}
@@ -119,6 +129,7 @@ def test_results_match_eager(info, dtype):
     assert report.graphs or plain(info.name) not in LISTED, "Dynamo compiled nothing"
     if info.name in ("topk", "kthvalue") and dtype is not torch.float32:  # Ties have no order.
         found, expected = ([values for values, _ in pairs] for pairs in (found, expected))
+    found, expected = (without_signs(info, results) for results in (found, expected))
     if is_random(info):
         found, expected = ([(x.shape, x.dtype) for x in tensors_in(t)] for t in (found, expected))
         assert found == expected
@@ -129,7 +140,9 @@ def test_results_match_eager(info, dtype):
 
 
 def is_differentiable(info):
-    return info.supports_autograd and not is_random(info)
+    # At a matrix of zeros, any singular vectors give a subgradient of its norm.
+    is_unique = info.full_name != "linalg.norm.subgradients_at_zero"
+    return info.supports_autograd and is_unique and not is_random(info)
 
 
 @pytest.mark.parametrize(("info", "dtype"), cases(torch.float32, 3, is_differentiable))
@@ -138,7 +151,7 @@ def test_gradients_match_eager(info, dtype):
     inputs = [x for x in tensors_in(samples) if x.requires_grad]
 
     def gradients(results):
-        outputs = [x for x in tensors_in(results) if x.requires_grad]
+        outputs = [x for x in tensors_in(without_signs(info, results)) if x.requires_grad]
         generator = torch.Generator().manual_seed(0)
         cotangents = [torch.randn(x.shape, dtype=x.dtype, generator=generator) for x in outputs]
         if not outputs:

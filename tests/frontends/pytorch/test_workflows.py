@@ -41,12 +41,12 @@ def test_a_profile_names_modules_lines_and_fallbacks():
             self.project = nn.Linear(8, 8)
 
         def forward(self, x):
-            return torch.linalg.inv(self.project(x))
+            return torch.linalg.matrix_exp(self.project(x))
 
     compiled, x = torch.compile(Net(), backend="opweave"), torch.randn(8, 8)
     with profiling() as profile:
         compiled(x).sum().backward()
-    for part in ("forward/", "backward/", "project", "test_workflows.py:", "linalg_inv"):
+    for part in ("forward/", "backward/", "project", "test_workflows.py:", "matrix_exp"):
         assert part in str(profile)
 
 
