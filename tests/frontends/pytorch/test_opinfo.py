@@ -97,7 +97,7 @@ def test_every_listed_op_is_swept():
 
 def without_signs(info, results):
     """Eigenvectors and singular vectors may have any sign, or any phase if they are complex."""
-    if info.name == "linalg.eigh":
+    if info.name in ("linalg.eig", "linalg.eigh"):
         return [(values, vectors.abs()) for values, vectors in results]
     if info.name in ("svd", "linalg.svd"):
         rows = [(u, s, v.mT if info.name == "svd" else v) for u, s, v in results]
