@@ -63,6 +63,8 @@ case("geglu.f32", [normal(3, 14)], op("geglu"), lambda x: x[:, :7] * functional.
 
 case("atan2.f32", [X, X], op("atan2"), torch.atan2)
 case("hypot.f32", [X, X], op("hypot"), torch.hypot)
+case("copysign.f32", [X, normal(19)], op("copysign"), torch.copysign)
+case("bitcast.f32", [X], op("bitcast", dsl.DType.int32), lambda x: x.view(torch.int32), grad=False)
 case("fmod.f32", [WIDE, normal(37)], op("fmod"), torch.fmod)
 case("xlogy.f32", [X, uniform(0.1, 5, 19)], op("xlogy"), torch.xlogy)
 case("ldexp.f32", [X, X], op("ldexp"), lambda x, exponent: x * 2**exponent)

@@ -323,3 +323,9 @@ for variant, inputs, axis in [
         op("take_along_axis", axis=axis),
         lambda x, i, axis=axis: x.take_along_dim(i.long() % x.shape[axis], axis),
     )
+case(
+    "slice_scatter.strided",
+    [X, normal(3, 2, 19)],
+    op("slice_scatter", [slice(None), slice(1, 5, 2)]),
+    lambda x, y: x.slice_scatter(y, 1, 1, 5, 2),
+)

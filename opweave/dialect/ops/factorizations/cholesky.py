@@ -37,6 +37,7 @@ from opweave.dims import Size
 
 __all__ = ["cholesky"]
 
+
 PANEL = 32
 
 

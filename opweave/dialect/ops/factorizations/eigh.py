@@ -20,7 +20,12 @@ from opweave.dialect.ops.factorizations.matrices import (
     squared,
     turned,
 )  # fmt: skip
-from opweave.dialect.ops.factorizations.methods import Method, check_matrices, for_each_matrix
+from opweave.dialect.ops.factorizations.methods import (
+    Method,
+    check_matrices,
+    doubled,
+    for_each_matrix,
+)
 from opweave.dialect.ops.factorizations.reflectors import times_reflectors
 from opweave.dialect.ops.factorizations.tridiagonal import tridiagonalized
 from opweave.dialect.ops.math.arithmetic import convert, sign
@@ -30,15 +35,9 @@ from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.shape.creation import zeros_like
 from opweave.dialect.ops.shape.views import flatten, reshape, squeeze, unsqueeze
 from opweave.dims import Size
-from opweave.dtypes import DType, real_dtype
+from opweave.dtypes import real_dtype
 
 __all__ = ["eigh"]
-
-
-def doubled(x: Value) -> Value:
-    """A CPU works in double precision. A GPU may have none."""
-    wide = DType.complex128 if x.dtype.is_complex() else DType.float64
-    return convert(x, wide) if x.device.is_cpu() else x
 
 
 def _by_reduction(a: Value) -> list[Value]:

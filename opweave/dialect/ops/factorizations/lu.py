@@ -1,5 +1,6 @@
 """LU with partial pivoting, in Crout's order: a column of L and then a row of U become final."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from opweave import dims
@@ -46,7 +47,8 @@ from opweave.dtypes import DType
 
 __all__ = ["lu"]
 
-PANEL = 32
+PANELS = (96, 24)  # Wide ones make good products, and are themselves factored in narrow ones.
+ONLY_PANEL = 32  # For a matrix of too few wide ones.
 
 
 class Factors(NamedTuple):
@@ -113,17 +115,23 @@ def _unblocked(a: Value) -> Factors:
     return Factors(*map(turned, counted(steps, [turned(a), *numbers], step)))
 
 
-def _blocked(a: Value) -> Factors:
+def _blocked(a: Value, widths: Sequence[int] = PANELS) -> Factors:
+    if not widths:
+        return _unblocked(a)
+    if len(widths) > 1 and dims.is_nonnegative(3 * widths[0] - a.shape[COLUMNS]):
+        return _blocked(a, [ONLY_PANEL])
+
     def step(k: Size, stop: Size, work: Value, pivots: Value, order: Value) -> list[Value]:
         at = Cut(work)
-        panel = _unblocked(at[k:, k:stop] - product(at[k:, :k], at[:k, k:stop]))
+        panel = _blocked(at[k:, k:stop] - product(at[k:, :k], at[:k, k:stop]), widths[1:])
         chosen = rebind_op(panel.pivots, [stop - k, 1, 1])
         moved = concat([row_numbers(chosen), chosen], ROWS)
         rows = rows_at(work, rows_at(panel.permutation, moved) + size(k))
         work = put(work, rows, places(rows.shape, moved + size(k), None))
         at = Cut(work := stored(work, panel.packed, k, k))
         rest = at[k:stop, stop:] - product(at[k:stop, :k], at[:k, stop:])
-        upper = substituted(Method.UNBLOCKED, at[k:stop, k:stop], rest, unit_diagonal=True)
+        method = Method.BLOCKED if widths[1:] else Method.UNBLOCKED
+        upper = substituted(method, at[k:stop, k:stop], rest, unit_diagonal=True)
         return [
             stored(work, upper, k, stop),
             stored(pivots, chosen + size(k), k, 0),
@@ -132,7 +140,7 @@ def _blocked(a: Value) -> Factors:
 
     steps = dims.minimum(*sides(a))
     numbers = [iota([count, 1, 1], 0) for count in (steps, a.shape[ROWS])]
-    return Factors(*in_blocks(steps, PANEL, [a, *numbers], step))
+    return Factors(*in_blocks(steps, widths[0], [a, *numbers], step))
 
 
 def factored(method: Method, a: Value) -> Factors:

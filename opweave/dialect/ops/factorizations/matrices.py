@@ -13,6 +13,7 @@ from opweave import dims
 from opweave.dialect.core.cloning import fresh_dim
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.ops.control.flow import cond, repeat
+from opweave.dialect.ops.control.regions import barrier
 from opweave.dialect.ops.indexing.gathers import take
 from opweave.dialect.ops.linalg.contractions import contract
 from opweave.dialect.ops.math.arithmetic import bitcast, convert, maximum
@@ -50,6 +51,11 @@ def stored(x: Value, box: Value, row: Size, column: Size) -> Value:
     """`x` with a box replaced, from this row and column on."""
     starts = [*[0] * (x.rank - 3), row, column, 0]
     return update_slice(x, box, [*map(size, starts)], [1] * x.rank)
+
+
+def computed(x: Value) -> Value:
+    """`x` in memory of its own, so that a store of it need not first copy what it was made from."""
+    return barrier(x, [])
 
 
 def sides(x: Value) -> tuple[Size, Size]:
@@ -164,7 +170,8 @@ def in_blocks(
         start = (trips - 1 - number if reverse else number) * width
         if length % width == 0 or trips == 1:
             return step(start, start + (length if trips == 1 else width), *values)
-        count = as_dim(size(dims.minimum(length - start, width)), "width")
-        return step(start, start + count, *values)
+        # Spelled so that schedules are chosen for a block that is about whole.
+        missing = as_dim(size(dims.maximum(start + width - length, 0)), "missing")
+        return step(start, start + width - missing, *values)
 
     return counted(trips, state, block)

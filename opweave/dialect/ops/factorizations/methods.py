@@ -12,6 +12,7 @@ from opweave.dialect.core.types import TensorType
 from opweave.dialect.ops.control.flow import cond
 from opweave.dialect.ops.control.regions import barrier
 from opweave.dialect.ops.factorizations.matrices import in_blocks
+from opweave.dialect.ops.math.arithmetic import convert
 from opweave.dialect.ops.shape.joining import concat
 from opweave.dialect.ops.shape.literals import empty, size
 from opweave.dialect.ops.shape.slicing import narrow, pad, update_slice
@@ -22,8 +23,10 @@ from opweave.errors import ShapeError
 
 MOST_UNROLLED = 4
 MOST_UNBLOCKED = 32
+MOST_IN_SINGLE = 16
 LANES = 16
 FEWEST_FOR_LANES = 4
+
 BYTES_AT_ONCE = 2**19  # Of the matrices that go through all of an algorithm's steps together.
 DTYPES = frozenset({DType.float32, DType.float64, *COMPLEX})
 
@@ -41,6 +44,17 @@ def check_matrices(a: Value, square: bool = False) -> None:
     promotion.check_dtype(a, DTYPES, "the matrix")
     if a.rank < 2 or (square and a.shape[-1] != a.shape[-2]):
         raise ShapeError(f"needs a {'square ' * square}matrix or a batch of them, not {a.type}")
+
+
+def doubled(x: Value) -> Value:
+    """A CPU works in double precision. A GPU may have none."""
+    wide = DType.complex128 if x.dtype.is_complex() else DType.float64
+    return convert(x, wide) if x.device.is_cpu() else x
+
+
+def working(x: Value, order: Size) -> Value:
+    """Rounding errors grow with the order, so only a small matrix stays in single precision."""
+    return x if isinstance(order, int) and order <= MOST_IN_SINGLE else doubled(x)
 
 
 def for_each_matrix(

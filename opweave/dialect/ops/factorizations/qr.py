@@ -14,7 +14,6 @@ from opweave.dialect.ops.factorizations.matrices import (
     counted,
     identity,
     in_blocks,
-    product,
     row_numbers,
     scale_of,
     shaped,
@@ -29,9 +28,11 @@ from opweave.dialect.ops.factorizations.methods import (
     check_matrices,
     elements,
     for_each_matrix,
+    working,
 )  # fmt: skip
 from opweave.dialect.ops.factorizations.reflectors import (
     combined,
+    less_projection,
     reflected,
     reflection,
     reflector,
@@ -49,7 +50,8 @@ from opweave.dims import Size
 
 __all__ = ["qr"]
 
-PANEL = 32
+
+PANEL = 48
 
 
 def _unrolled(a: Value, width: Size) -> tuple[Value, Value]:
@@ -100,8 +102,7 @@ def _unblocked(a: Value, width: Size) -> tuple[Value, Value]:
 def _blocked(a: Value, width: Size) -> tuple[Value, Value]:
     def step(k: Size, stop: Size, work: Value, vectors: Value, taus: Value) -> list[Value]:
         r, block, block_taus = _panel(Cut(work)[k:, k:stop], stop - k)
-        weights = product(conj(combined(block, block_taus)), rest := Cut(work)[k:, stop:])
-        work = stored(work, rest - product(block, weights, "km,kn->mn"), k, stop)
+        work = less_projection(work, combined(block, block_taus), block, k, stop)
         work = stored(work, Cut(r)[: stop - k, :], k, k)
         return [work, stored(vectors, block, k, k), stored(taus, block_taus, k, 0)]
 
@@ -121,14 +122,17 @@ def qr(a: Value, mode: Literal["reduced", "complete"] = "reduced") -> tuple[Valu
     """
     check_matrices(a)
     width = a.shape[-2] if mode == "complete" else dims.minimum(*a.shape[-2:])
+    order = dims.maximum(*a.shape[-2:])
 
     def algorithm(method: Method, x: Value) -> list[Value]:
+        x = working(x, order)
         scale = scale_of(x, ROWS)  # So that no square overflows or underflows.
         q, r = _METHODS[method](x / scale, width)
         r = Cut(r)[:width, :]
-        return [q, where(row_numbers(r) <= column_numbers(r), r * scale, 0)]
+        r = where(row_numbers(r) <= column_numbers(r), r * scale, 0)
+        return [convert(q, a.dtype), convert(r, a.dtype)]
 
-    q, r = for_each_matrix(algorithm, [a], dims.maximum(*a.shape[-2:]))
+    q, r = for_each_matrix(algorithm, [a], order)
     return q, r
 
 

@@ -10,6 +10,7 @@ from opweave.dialect.ops.factorizations.matrices import (
     ROWS,
     Cut,
     column_numbers,
+    computed,
     in_blocks,
     product,
     squared,
@@ -25,7 +26,7 @@ from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.shape.literals import size
 from opweave.dims import Size
 
-BLOCK = 64
+BLOCK = 96
 
 
 class Reflector(NamedTuple):
@@ -59,7 +60,7 @@ def reflector(row: Value, first: Size = 0) -> Reflector:
 
 def reflected(rows: Value, vector: Value, tau: Value) -> Value:
     """Each of `rows`, as a vector, times the reflector."""
-    return rows - tau * reductions.sum(rows * conj(vector), COLUMNS) * vector
+    return computed(rows - tau * reductions.sum(rows * conj(vector), COLUMNS) * vector)
 
 
 def combined(vectors: Value, taus: Value) -> Value:
@@ -68,13 +69,19 @@ def combined(vectors: Value, taus: Value) -> Value:
     return substituted(Method.UNBLOCKED, taus * overlaps, taus * vectors, unit_diagonal=True)
 
 
+def less_projection(x: Value, onto: Value, along: Value, row: Size, column: Size) -> Value:
+    """`x`, with its part from a row and a column on times `I - along^T conj(onto)`."""
+    part = Cut(x)[row:, column:]
+    change = product(along, product(conj(onto), part), "km,kn->mn")
+    return stored(x, computed(part - change), row, column)
+
+
 def times_reflectors(vectors: Value, taus: Value, x: Value, is_identity: bool = False) -> Value:
     """Their product, times `x`. Vector `k` starts with `k` zeros."""
 
     def step(k: Size, stop: Size, x: Value) -> list[Value]:
-        block, first = Cut(vectors)[k:stop, k:], k if is_identity else 0
-        weights = product(conj(block), rest := Cut(x)[k:, first:])
-        change = product(combined(block, Cut(taus)[k:stop, :]), weights, "km,kn->mn")
-        return [stored(x, rest - change, k, first)]
+        block = Cut(vectors)[k:stop, k:]
+        along = combined(block, Cut(taus)[k:stop, :])
+        return [less_projection(x, block, along, k, k if is_identity else 0)]
 
     return in_blocks(vectors.shape[ROWS], BLOCK, [x], step, reverse=True)[0]

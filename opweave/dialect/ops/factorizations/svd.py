@@ -22,9 +22,9 @@ from opweave.dialect.ops.factorizations.batches import (
     over_the_batch,
     with_right_sides,
 )  # fmt: skip
-from opweave.dialect.ops.factorizations.eigh import doubled, eigenvectors, over_gaps
+from opweave.dialect.ops.factorizations.eigh import eigenvectors, over_gaps
 from opweave.dialect.ops.factorizations.matrices import as_dim, precision, scale_of, spoiled
-from opweave.dialect.ops.factorizations.methods import check_matrices
+from opweave.dialect.ops.factorizations.methods import check_matrices, doubled
 from opweave.dialect.ops.factorizations.qr import qr, with_complement
 from opweave.dialect.ops.indexing.reordering import flip
 from opweave.dialect.ops.math.arithmetic import convert, maximum, minimum

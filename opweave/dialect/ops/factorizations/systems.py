@@ -26,7 +26,12 @@ from opweave.dialect.ops.factorizations.matrices import (
     spoiled,
     turned,
 )  # fmt: skip
-from opweave.dialect.ops.factorizations.methods import Method, check_matrices, for_each_matrix
+from opweave.dialect.ops.factorizations.methods import (
+    Method,
+    check_matrices,
+    for_each_matrix,
+    working,
+)
 from opweave.dialect.ops.factorizations.triangular import solve_triangular, substituted
 from opweave.dialect.ops.indexing.gathers import take_along_axis
 from opweave.dialect.ops.math.arithmetic import convert, sign, stop_gradient
@@ -48,9 +53,10 @@ def _is_singular(packed: Value) -> Value:
 
 
 def _solved(method: Method, a: Value, b: Value) -> list[Value]:
-    packed, _, permutation = factored(method, a)
-    half = substituted(method, packed, rows_at(b, permutation), unit_diagonal=True)
-    x = substituted(method, packed, half, lower=False)
+    wide, _, permutation = factored(method, working(a, a.shape[ROWS]))
+    right = convert(rows_at(b, permutation), wide.dtype)
+    half = substituted(method, wide, right, unit_diagonal=True)
+    x, packed = (convert(y, a.dtype) for y in (substituted(method, wide, half, lower=False), wide))
     return [spoiled(x, _is_singular(packed)), packed, permutation]
 
 

@@ -31,6 +31,7 @@ from opweave.dims import Size
 
 __all__ = ["solve_triangular"]
 
+
 BLOCK = 64
 
 

@@ -5,6 +5,7 @@ from opweave.dialect.ops.factorizations.matrices import (
     COLUMNS,
     ROWS,
     Cut,
+    computed,
     counted,
     in_blocks,
     product,
@@ -50,7 +51,7 @@ def tridiagonalized(a: Value) -> list[Value]:
         left, right, *results = counted(stop - k, [blank, blank, *found], step)
         left, right = (Cut(x)[:, stop - k :] for x in (left, right))
         updated = Cut(work)[stop:, stop:] - product(left, conj(right), "km,kn->mn")
-        return [stored(work, updated, stop, stop), *results]
+        return [stored(work, computed(updated), stop, stop), *results]
 
     n = a.shape[ROWS]
     columns = [full([n, 1, 1], 0, dtype) for dtype in (a.dtype, a.real.dtype, a.real.dtype)]

@@ -74,10 +74,20 @@ def likely_calls(kernel: Kernel) -> Calls:
     for _ in range(12):
         calls = Calls(dict(zip(kernel.sizes, np.round(2**bits), strict=True)))
         too_large = functools.reduce(np.logical_or, (calls(n) > most for n, most in set(limits)))
-        if not np.any(too_large):
+        overshoots = [_overshoots(kernel, name, calls) for name in kernel.sizes]
+        if not (np.any(too_large) or np.any(overshoots)):
             break
-        bits = np.where(too_large, bits * 0.85, bits)
+        bits = np.where(overshoots, bits * 0.6, np.where(too_large, bits * 0.85, bits))
     return calls
+
+
+def _overshoots(kernel: Kernel, name: str, calls: Calls) -> Count:
+    """Whether a dim leaves nothing of a loop that it shortens, as `k` may for `n - k`."""
+    symbol, found = dims.Symbol.intern(name), np.zeros(CALLS, bool)
+    for extent in {loop.extent for loop in kernel.loops}:
+        if dims.terms(extent).get((symbol,), 0) < 0:
+            found |= calls(extent) < 1
+    return found
 
 
 class Work(collections.defaultdict[str, Count]):

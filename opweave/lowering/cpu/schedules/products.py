@@ -216,6 +216,8 @@ class RegisterTiles(CpuSchedule):
         steps = panels * -(-depth // self.terms)
         # Few sums wait for one another, and a tile of one row waits for the cache.
         slots = np.maximum(rows * vectors, max(8, 2 * vectors) * tiles)
+        if tallest * vectors <= 8:  # It has no sum to spare, which shows once the panel is cached.
+            slots = slots * np.where(tiles > 3, 1.5, 1)
         work["product"] = steps * slots * self._slowness(product, machine)
         work["operand"] = steps * (rows + vectors * tiles)
         passes = panels * tiles * -(-depth // (self.depth * self.terms))
