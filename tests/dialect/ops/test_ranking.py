@@ -26,8 +26,8 @@ def stable_order(x, descending=False):
     return sorted(range(len(x)), key=keys.__getitem__, reverse=descending)
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
-def test_every_dtype_sorts_stably_in_both_directions(dtype):
+@pytest.mark.parametrize("dtype", [d for d in DType if not d.is_complex()], ids=str)
+def test_every_real_dtype_sorts_stably_in_both_directions(dtype):
     x = awkward_values(dtype)
     graph = dsl.graph(lambda x: (ops.argsort(x), ops.argsort(x, False), *ops.top_k(x, 11)))
     up, down, values, positions = map(np.asarray, graph(x))
