@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from opweave import dsl
+from opweave import dims, dsl
 from opweave.dsl import ops
 
 X = np.arange(33 * 33).reshape(33, 33) % 7
@@ -172,3 +172,15 @@ def test_loops_and_branches_take_nests():
     assert (last.count.item(), last.sums["x"].tolist()) == (5, [8, 24])
     with pytest.raises(ValueError, match="the else branch gives"):
         dsl.graph(lambda x: ops.cond(x > 0, None, lambda: {"a": x}, lambda: {"b": x}))(1.0)
+
+
+@pytest.mark.parametrize("sizes", [(3, 2**20), (2**20, 3)])
+def test_a_size_that_holds_in_one_branch_does_not_limit_the_other(sizes):
+    def longer(x, y):
+        both = ops.cumsum(x), ops.cumsum(y)
+        shape = [dims.maximum(x.shape[0], y.shape[0])]
+        first, second = (lambda z=z: ops.rebind(z, shape) for z in both)
+        return ops.cond(x.shape[0] > y.shape[0], None, first, second)[0] + 1
+
+    found = dsl.graph(longer, inputs=["i64[m]", "i64[n]"])(*(np.ones(n, int) for n in sizes))
+    assert_array_equal(found, np.arange(2**20) + 2)

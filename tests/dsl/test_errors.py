@@ -179,6 +179,13 @@ def test_rebind_is_checked_at_run_time():
     assert raised.value.source.line == f.__code__.co_firstlineno + 1
 
 
+def test_nothing_is_written_to_a_result_before_its_size_is_checked():
+    f = dsl.graph(lambda x, y: ops.rebind(ops.cumsum(x), y.shape), inputs=["f32[n]", "f32[m]"])
+    with pytest.raises(ValueError, match="does not have the shape"):
+        f(np.ones(2**22, np.float32), X[0])
+    assert np.array_equal(f(X[0], X[0]), X[0].cumsum())
+
+
 def test_a_size_that_turns_out_negative_is_refused():
     f = dsl.graph(lambda x: ops.broadcast_to(1.0, [x.shape[0] - 4]), inputs=["f32[n]"])
     with pytest.raises(ValueError, match="n is 3"):

@@ -25,6 +25,8 @@ from opweave.runtime import plan
 from opweave.runtime.cpu.memory_checks import checks_memory
 from opweave.runtime.plan import Layout, Memory, Step
 
+_SIZE_CHECKS = (ops.require, ops.bind_dim)
+
 
 def _layout(x: Value) -> Layout:
     return Layout(x.dtype, tuple(x.shape))
@@ -42,6 +44,11 @@ def _base(x: Value) -> Value:
     while x.op and x.op.definition in ALIASES:
         x = x.op.operands[0]
     return x
+
+
+def _bytes(x: Value) -> dims.Size:
+    """Two names for one memory may spell this differently, and agree only after a check."""
+    return dims.product(x.shape) * x.dtype.size_in_bytes
 
 
 def _may_overwrite(kernel: Kernel, operand: int, result: int) -> bool:
@@ -103,6 +110,9 @@ class _BlockPlanner:
         self.last_use |= {_base(x): len(block.ops) for x in block.outputs}
         self.writes: dict[Value, list[int]] = defaultdict(list)
         self.stores: dict[Value, int] = {}  # Where a value is first stored to a buffer.
+        self.last_size_check = max(
+            (i for i, op in enumerate(block.ops) if op.definition in _SIZE_CHECKS), default=-1
+        )
         self.wanted = {_base(x): home for x, home in zip(block.outputs, targets, strict=False)}
         for position, op in reversed(list(enumerate(block.ops))):
             for buffer in (x for x in op.inputs if x.is_buffer and "write" in op.effects):
@@ -213,7 +223,11 @@ class _BlockPlanner:
 
     def _choices(self, x: Value, position: int, may_fail: bool) -> list[Storage]:
         buffer, wanted = None if may_fail else self._buffer_for(x, position), self.wanted.get(x)
-        ready = wanted and dims.symbols(*wanted.layout.shape) <= self.known
+        ready = (
+            wanted
+            and dims.symbols(*wanted.layout.shape) <= self.known
+            and (position > self.last_size_check or wanted.bytes == _bytes(x))
+        )
         return [home for home in (buffer, wanted if ready else None) if home]
 
     def place(self, x: Value, position: int, may_fail: bool = True) -> Storage:
@@ -375,9 +389,8 @@ class _BlockPlanner:
         for number, x in enumerate(op.results):
             # A result that a branch makes by changing a dying value, or by keeping it, stays there.
             sources = [self._origin(region.outputs[number]) for region in op.regions]
-            homes = (
-                self.homes[source] for source in sources if source in set(map(_base, op.captures))
-            )
+            as_large = {_base(each) for each in op.captures if _bytes(each) == _bytes(x)}
+            homes = (self.homes[source] for source in sources if source in as_large)
             free = (h for h in homes if h.owner is self.block and h.busy_until <= position)
             home = next((h for h in free if h not in targets), None)
             targets.append(self.settle(x, home, position) if home else self.place(x, position))

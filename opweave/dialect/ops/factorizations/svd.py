@@ -33,7 +33,6 @@ from opweave.dialect.ops.math.logic import is_inf, where
 from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.reduce.scans import cumulative
 from opweave.dialect.ops.shape.creation import full
-from opweave.dialect.ops.shape.joining import concat
 from opweave.dialect.ops.shape.literals import size
 from opweave.dialect.ops.shape.slicing import narrow, pad, update_slice
 from opweave.dialect.ops.shape.views import rebind_op, reshape, squeeze, unsqueeze
@@ -113,16 +112,7 @@ def svd(a: Value, full_matrices: bool = False) -> tuple[Value, Value, Value]:
     shape = [*batch, long, short]
     (tall,) = either(lambda: [_sized(a, shape)], lambda: [_sized(adjoint(a), shape)])
     u, values, v = _of_tall(tall, full_matrices, order)
-    if dims.is_nonnegative(rows - columns) or dims.is_nonnegative(columns - rows):
-        u, v = map(_sized, either(lambda: [u, v], lambda: [v, u]), shapes)
-    else:
-        # Cut from one matrix, as branches that swap results of two sizes overrun their memory.
-        both = concat([u, pad(v, [*[0, 0] * (a.rank - 1), 0, u.shape[-1] - short])], -2)
-        start = dims.minimum(long - rows, 1) * long
-        u, v = (
-            narrow(narrow(both, -2, first, wanted[-2]), -1, 0, wanted[-1])
-            for first, wanted in zip((start, long - start), shapes, strict=True)
-        )
+    u, v = either(lambda: [*map(_sized, (u, v), shapes)], lambda: [*map(_sized, (v, u), shapes)])
     return u, values, adjoint(v)
 
 
