@@ -3,10 +3,11 @@
 Outside a graph the function is compiled with every size symbolic, so once for its dtypes and ranks.
 """
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -16,8 +17,10 @@ from opweave.errors import OpweaveError, user_source
 from opweave.numpy.arrays import ndarray, wrap
 
 Result = TypeVar("Result")
+Composed = TypeVar("Composed", bound=Callable[..., ndarray])
 Names: TypeAlias = Sequence[Sequence[str | int]]  # For each axis of each operand, or else 1.
 
+_SETTINGS = {type(None), bool, int, str}
 # Operands broadcast in several ways, so there may be more than one executable for a key.
 _COMPILED: dict[Any, dict[Any, dsl.Executable]] = {}
 _SERIALS: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
@@ -97,6 +100,31 @@ def _executable(
     if types not in known:
         known[types] = dsl.graph(eager).compile(*types, *[0] * size_count)
     return known[types]
+
+
+def as_one_op(function: Composed) -> Composed:
+    """Runs a function of one array eagerly as one graph, however many ops and checks it has.
+
+    Its other arguments are compiled in, and it must hold for symbolic sizes.
+    """
+    known: dict[Any, dsl.Executable] = {}
+
+    @functools.wraps(function)
+    def eagerly(x: Any, /, *args: Any, **options: Any) -> Any:
+        given = (*args, *options.values())
+        is_eager = type(x) is ndarray and has_contents(x) and not (scope.blocks or scope.finds_nans)
+        if not (is_eager and _SETTINGS.issuperset(map(type, given)) and "initial" not in options):
+            return function(x, *args, **options)
+        try:
+            if (key := (x._data.dtype, x._data.ndim, given, *options)) not in known:
+                graph = dsl.graph(lambda x: function(wrap(x), *args, **options)._traced())
+                known[key] = graph.compile(dsl.TensorType(x.dtype, own_axes(x)))
+            return wrap(known[key](x._data)._data)
+        except OpweaveError as error:
+            error.source = user_source()
+            raise
+
+    return cast("Composed", eagerly)
 
 
 def _as_dim(count: dsl.Value, name: str) -> dsl.Dim:

@@ -25,7 +25,7 @@ from opweave.numpy.arguments import (
 )  # fmt: skip
 from opweave.numpy.arrays import Function, ndarray
 from opweave.numpy.data_types import cast, finfo
-from opweave.numpy.eager import run
+from opweave.numpy.eager import as_one_op, run
 
 Rule = Callable[[NumpyDType], NumpyDType]  # The dtype to compute in, for the operands' common one.
 
@@ -77,7 +77,7 @@ def unary(
     name: str, compute: Callable[..., Value], rule: Rule = _same, kinds: str = "biufVc"
 ) -> Function:
     function = ufunc(name, compute, rule, kinds)
-    return _named(lambda x, /: function(x), name)
+    return as_one_op(_named(lambda x, /: function(x), name))
 
 
 def binary(
@@ -97,6 +97,8 @@ def _comparison(name: str, compute: Callable[..., Value], kinds: str = "biufV") 
         return ops.where(is_negative, wide, compute(*(ops.cast(x, DType.uint64) for x in (a, b))))
 
     def compare(x1: Any, x2: Any, /) -> Any:
+        if type(x1) is type(x2) is ndarray and x1.dtype == x2.dtype:
+            return plain(x1, x2)
         a, b = operands((x1, x2))
         if (common := common_dtype((a, b))).kind in "iu":
             a, b = (_exactly(x, common) for x in (a, b))

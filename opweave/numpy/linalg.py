@@ -26,7 +26,7 @@ from opweave.numpy.arguments import (
 from opweave.numpy.arrays import ndarray
 from opweave.numpy.creation import eye, tril, triu
 from opweave.numpy.data_types import cast, finfo
-from opweave.numpy.eager import run_for_all
+from opweave.numpy.eager import as_one_op, run, run_for_all
 from opweave.numpy.elementwise import abs, conj, sqrt, where
 from opweave.numpy.products import matmul, tensordot, vecdot
 from opweave.numpy.reductions import sum
@@ -112,11 +112,14 @@ def cholesky(x: Any, /, *, upper: bool = False) -> ndarray:
 def _solved(solver: Callable[..., Value], x1: Any, x2: Any) -> ndarray:
     a, b = _matrices(x1, square=True), operand(x2)
     if b.ndim == 1:
-        return _solved(solver, a, b[:, None])[..., 0]
+        found = _solved(solver, a, reshaped(b, [*b.shape, 1]))
+        return reshaped(found, found.shape[:-1])
     if not b.ndim or differ(a.shape[-1], b.shape[-2]):
         raise ShapeError(
             f"a right side of shape {b.shape} does not fit a matrix of shape {a.shape}"
         )
+    if a.ndim == b.ndim == 2 and a.dtype == b.dtype:
+        return run(solver, a, b, axes=lambda: ["nn", "nk"])
     dtype, batch = as_inexact(common_dtype((a, b))), broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if a.ndim == 2 and batch:  # One factorisation serves them all.
         columns = moveaxis(b, -2, 0)
@@ -278,6 +281,7 @@ def multi_dot(arrays: Sequence[Any]) -> ndarray:
     return products.einsum(f"{','.join(terms)}->{terms[0][:-1]}{terms[-1][1:]}", *parts)
 
 
+@as_one_op
 def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: Any = 2) -> ndarray:
     x = cast(x, as_inexact(operand(x).dtype))
     if isinstance(ord, str):
@@ -307,6 +311,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> ndarr
     return reshaped(found, [*found.shape, 1, 1]) if keepdims else found
 
 
+@as_one_op
 def norm(x: Any, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> ndarray:
     axes = as_axes(axis, (x := operand(x)).ndim)
     if len(axes) == 1 or (ord is None and axis is None):

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from opweave.dialect.ops import require
 from opweave.dsl import Value, ops
-from opweave.errors import ArgumentError, DTypeError, ShapeError
+from opweave.errors import ArgumentError, DTypeError
 from opweave.numpy import elementwise
 from opweave.numpy.arguments import (
     BOOL,
@@ -25,7 +26,7 @@ from opweave.numpy.arguments import (
 from opweave.numpy.arrays import is_tracing, ndarray
 from opweave.numpy.creation import full
 from opweave.numpy.data_types import cast
-from opweave.numpy.eager import run
+from opweave.numpy.eager import as_one_op, run
 from opweave.numpy.elementwise import isclose, isnan, where
 from opweave.numpy.indexing import flat_or_along
 from opweave.numpy.joining import concat
@@ -64,6 +65,7 @@ def _chosen(x: Any, mask: Any, otherwise: Any) -> ndarray:
     )
 
 
+@as_one_op
 def sum(
     x: Any,
     /,
@@ -79,6 +81,7 @@ def sum(
     return found if initial is None else found + cast(initial, dtype)
 
 
+@as_one_op
 def prod(
     x: Any,
     /,
@@ -97,8 +100,9 @@ def prod(
 def _check_ordered(x: ndarray, axis: Axes, name: str, may_be_empty: bool = False) -> None:
     if x.dtype.kind == "c":
         raise DTypeError(f"complex numbers have no {name}")
-    if not may_be_empty and 0 in [x.shape[i] for i in as_axes(axis, x.ndim)]:
-        raise ShapeError(f"zero-size array to reduction operation {name} which has no identity")
+    message = f"zero-size array to reduction operation {name} which has no identity"
+    for i in () if may_be_empty else as_axes(axis, x.ndim):
+        require(x.shape[i] - 1, message)
 
 
 def _largest(x: Value, axes: tuple[int, ...]) -> Value:
@@ -119,12 +123,14 @@ def _extreme(is_max: bool, x: Any, axis: Axes, keepdims: bool, initial: Any, mas
     return found if initial is None else pairwise(found, cast(initial, x.dtype))
 
 
+@as_one_op
 def max(
     x: Any, /, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> ndarray:
     return _extreme(True, x, axis, keepdims, initial, where)
 
 
+@as_one_op
 def min(
     x: Any, /, axis: Axes = None, *, keepdims: bool = False, initial: Any = None, where: Any = None
 ) -> ndarray:
@@ -134,6 +140,7 @@ def min(
 amax, amin = max, min
 
 
+@as_one_op
 def ptp(a: Any, axis: Axes = None, *, keepdims: bool = False) -> ndarray:
     return max(a, axis, keepdims=keepdims) - min(a, axis, keepdims=keepdims)
 
@@ -148,14 +155,17 @@ def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> nda
     return reduced(ops.argmin, x, axis, keepdims, x.dtype)
 
 
+@as_one_op
 def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False, where: Any = None) -> ndarray:
     return reduced(ops.all, _chosen(x, where, 1), axis, keepdims, BOOL)
 
 
+@as_one_op
 def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False, where: Any = None) -> ndarray:
     return reduced(ops.any, _chosen(x, where, 0), axis, keepdims, BOOL)
 
 
+@as_one_op
 def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> ndarray:
     return sum(cast(operand(x), BOOL), axis, keepdims=keepdims)
 
@@ -172,6 +182,7 @@ def _summing_dtype(x: ndarray, dtype: Any) -> tuple[NumpyDType, NumpyDType]:
     return dtype, np.dtype(np.float32) if dtype.itemsize == 2 and is_inexact(dtype) else dtype
 
 
+@as_one_op
 def mean(
     x: Any, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, where: Any = None
 ) -> ndarray:
@@ -182,6 +193,7 @@ def mean(
     return cast(total / _count(x, axis, keepdims, where, wide), dtype)
 
 
+@as_one_op
 def var(
     x: Any,
     /,
@@ -207,6 +219,7 @@ def var(
     return cast(found, squares.dtype if wide == dtype else dtype)
 
 
+@as_one_op
 def std(
     x: Any,
     /,

@@ -9,7 +9,7 @@ from opweave.numpy.arguments import INT, common_dtype, operand
 from opweave.numpy.arrays import ndarray
 from opweave.numpy.creation import full, positions, zeros
 from opweave.numpy.data_types import cast
-from opweave.numpy.eager import run
+from opweave.numpy.eager import as_one_op, run
 from opweave.numpy.elementwise import isnan, minimum, where
 from opweave.numpy.indexing import flat_or_along, flatnonzero, take, take_along_axis
 from opweave.numpy.joining import concat
@@ -23,6 +23,7 @@ __all__ = [
 ]  # fmt: skip
 
 
+@as_one_op
 def argsort(
     x: Any,
     /,
@@ -38,6 +39,7 @@ def argsort(
     return run(lambda x: ops.sort(x, along, bool(descending))[1], x)
 
 
+@as_one_op
 def sort(
     x: Any,
     /,

@@ -115,12 +115,24 @@ class Branch:
 
 
 @dataclass(frozen=True)
+class Independent:
+    """Lets threads share the trips of a loop, each with memory of its own for its temporaries."""
+
+    trips: Size
+    counter: int  # Holds the trip's number.
+    shared: tuple[int, ...]
+    private: tuple[tuple[int, Memory], ...]  # Where each is in a trip's own arena or blocks.
+    arena_bytes: int
+
+
+@dataclass(frozen=True)
 class Repeat:
     """Runs `test`, and while that leaves `condition` true, `body` and `test` again."""
 
     test: tuple[Step, ...]
     condition: int
     body: tuple[Step, ...]
+    independent: Independent | None = None
 
 
 @dataclass(frozen=True)
@@ -191,19 +203,19 @@ class Plan:
 
     def find(self, kind: type[SomeStep]) -> list[SomeStep]:
         """The steps of one kind, those in branches and loops included."""
+        return find(self.steps, kind)
 
-        def find(steps: tuple[Step, ...]) -> list[SomeStep]:
-            found: list[SomeStep] = []
-            for step in steps:
-                if isinstance(step, Branch):
-                    found += find(step.then + step.otherwise)
-                elif isinstance(step, Repeat):
-                    found += find(step.test + step.body)
-                elif isinstance(step, kind):
-                    found.append(step)
-            return found
 
-        return find(self.steps)
+def find(steps: tuple[Step, ...], kind: type[SomeStep]) -> list[SomeStep]:
+    found: list[SomeStep] = []
+    for step in steps:
+        if isinstance(step, kind):
+            found.append(step)
+        if isinstance(step, Branch):
+            found += find(step.then + step.otherwise, kind)
+        elif isinstance(step, Repeat):
+            found += find(step.test + step.body, kind)
+    return found
 
 
 @dataclass(frozen=True)

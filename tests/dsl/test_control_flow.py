@@ -4,10 +4,14 @@ import dataclasses
 
 import numpy as np
 import pytest
+from internals import plan_of
 from numpy.testing import assert_allclose, assert_array_equal
 
 from opweave import dims, dsl
+from opweave.dialect.ops import repeat, row_of, slice_op, with_row
+from opweave.dialect.ops.factorizations.matrices import as_dim
 from opweave.dsl import ops
+from opweave.runtime.plan import Repeat
 
 X = np.arange(33 * 33).reshape(33, 33) % 7
 
@@ -184,3 +188,28 @@ def test_a_size_that_holds_in_one_branch_does_not_limit_the_other(sizes):
 
     found = dsl.graph(longer, inputs=["i64[m]", "i64[n]"])(*(np.ones(n, int) for n in sizes))
     assert_array_equal(found, np.arange(2**20) + 2)
+
+
+def _sums_of_prefixes(x, lengths):
+    """A loop whose trips have sizes, temporaries and loops of their own."""
+
+    def step(i, found):
+        prefix = slice_op(x, [0], [1], [as_dim(row_of(lengths, i), "length")])
+        tripled = repeat(3, [prefix * 0], lambda _, total: [total + ops.cumsum(prefix)])[0]
+        return [with_row(found, i, ops.reshape(ops.sum(tripled), []))]
+
+    return repeat(lengths.shape[0], [lengths * 0], step, independent=True)[0]
+
+
+@pytest.mark.parametrize("trips", [0, 1, 3, 500])
+def test_threads_share_the_trips_of_an_independent_loop(trips):
+    x, lengths = np.arange(20000), np.arange(trips) * 37 % 20000
+    graph = dsl.graph(_sums_of_prefixes, inputs=["i64[n]", "i64[m]"])
+    assert_array_equal(graph(x, lengths), [3 * x[:n].cumsum().sum() for n in lengths])
+    assert plan_of(graph, x, lengths).find(Repeat)[0].independent
+
+
+def test_a_failure_in_one_trip_of_many_is_raised():
+    graph = dsl.graph(_sums_of_prefixes, inputs=["i64[n]", "i64[m]"])
+    with pytest.raises(ValueError, match="negative"):
+        graph(np.arange(9), np.where(np.arange(500) == 400, -1, 5))

@@ -37,3 +37,11 @@ func.func @a_short_last_axis_is_summed_after_a_far_one(%x: tensor<100x7x4xf32>) 
   %y = "ow.sum"(%x) {axis = array<i64: 0, 2>} : (tensor<100x7x4xf32>) -> tensor<1x7x1xf32>
   return %y : tensor<1x7x1xf32>
 }
+
+// -----
+
+// The slice's length is symbolic, but at most 100.
+// CHECK-LABEL: func.func @a_part_of_a_short_axis_is_not
+// CHECK:       %[[Y:.+]] = "ow.sum"
+// CHECK-NEXT:  return %[[Y]]
+// CHECK-NOT:   "ow.sum"

@@ -66,6 +66,11 @@ def _may_overwrite(kernel: Kernel, operand: int, result: int) -> bool:
     ) and all(set(stage.outer) == set(store.loops) for stage in kernel.stages)
 
 
+def _keeps_in_place(steps: tuple[Step, ...], homes: Sequence[Storage]) -> bool:
+    copies = plan.find(steps, plan.Copy)
+    return {n for x in copies for n in (x.source, x.target)}.isdisjoint(x.number for x in homes)
+
+
 class _Planner:
     """What all the blocks of a function share."""
 
@@ -403,11 +408,14 @@ class _BlockPlanner:
         flag = self.fresh(test.outputs[0])
         condition, *_ = self.shared.use(flag, *state)
         start, touched = self.shared.clock, len(self.shared.used)
-        self.steps.append(
-            plan.Repeat(
-                self._nested(test, [flag], state), condition, self._nested(body, state, state)
-            )
-        )
+        tested, first = self._nested(test, [flag], state), len(self.shared.storages)
+        used = len(self.shared.used)
+        steps = self._nested(body, state, state)
+        independent = None
+        if op.independent and op.trips is not None and _keeps_in_place(steps, state[1:]):
+            inside = self.shared.used[used:]
+            independent = storage.for_each_trip(op.trips, state[0], inside, first)
+        self.steps.append(plan.Repeat(tested, condition, steps, independent))
         # What was made before the loop must survive every trip.
         self.shared.use(
             flag, *state, *{home for home in self.shared.used[touched:] if home.first <= start}

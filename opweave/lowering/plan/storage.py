@@ -2,11 +2,11 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from opweave import dims
-from opweave.runtime.plan import Layout, Memory
+from opweave.runtime.plan import Independent, Layout, Memory
 
 ALIGNMENT = 64
 
@@ -34,6 +34,18 @@ def assign(storages: Sequence[Storage]) -> int:
     temporaries = sorted((s for s in storages if s.memory is None), key=lambda s: s.first)
     _assign_blocks([s for s in temporaries if not isinstance(s.bytes, int)])
     return _assign_offsets([s for s in temporaries if isinstance(s.bytes, int)])
+
+
+def for_each_trip(
+    trips: dims.Size, counter: Storage, used: Sequence[Storage], first: int
+) -> Independent:
+    """Gives the temporaries of a loop's body, numbered from `first` on, a second place."""
+    others = [each for each in dict.fromkeys(used) if each is not counter]
+    private = {x.number: replace(x) for x in others if x.number >= first and x.memory is None}
+    arena_bytes = assign([*private.values()])
+    shared = tuple(x.number for x in others if x.number not in private)
+    places = tuple((number, x.memory) for number, x in private.items() if x.memory)
+    return Independent(trips, counter.number, shared, places, arena_bytes)
 
 
 def _assign_offsets(storages: Sequence[Storage]) -> int:

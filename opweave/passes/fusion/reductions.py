@@ -1,6 +1,7 @@
 """Makes two reductions of one that would leave threads, or the lanes of vectors, idle."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 from opweave import dims
 from opweave.dialect import ops
@@ -18,14 +19,18 @@ LONG_REDUCTION = 2**16  # The elements that one task would read.
 UNCACHED = 2**18  # With so many, fusing a task's passes over them gains nothing.
 SHORT_RUN, COLUMNS = 32, 64  # Of the elements that lie side by side.
 
+Limits: TypeAlias = dict[Size, int]  # For symbolic sizes, the static axes that they were cut from.
+
 
 def _size(x: Value, axes: Sequence[int]) -> Size:
     return dims.product(x.shape[axis] for axis in axes)
 
 
-def _has_few_tasks(x: Value, axes: Sequence[int]) -> bool:
+def _has_few_tasks(x: Value, axes: Sequence[int], limits: Limits) -> bool:
     """On a CPU, a task has a run of the columns that follow the reduced axes."""
     length, count = _size(x, axes), PARTS[x.device.device_type]
+    if x.device.is_cpu():  # There a pass that is wasted on a short reduction costs more than it.
+        length = dims.product(limits.get(x.shape[axis], x.shape[axis]) for axis in axes)
     kept = _size(x, [axis for axis in range(x.rank) if axis not in axes])
     columns = _size(x, range(axes[-1] + 1, x.rank)) if x.device.is_cpu() else 1
     if not isinstance(columns, int) or columns == 0 or kept == 0:
@@ -38,9 +43,9 @@ def _has_few_tasks(x: Value, axes: Sequence[int]) -> bool:
     return tasks < (count if columns == 1 else count // 2) and length * width >= LONG_REDUCTION
 
 
-def _by_axes(op: Op, x: Value, first: Sequence[int]) -> Value:
+def _by_axes(op: Op, x: Value, first: Sequence[int], limits: Limits) -> Value:
     rest = tuple(axis for axis in op.axis if axis not in first)
-    return op.again(_in_parts(op, x, tuple(first)), axis=rest)
+    return op.again(_in_parts(op, x, tuple(first), limits), axis=rest)
 
 
 def _by_chunks(op: Op, x: Value, axes: Sequence[int], axis: int) -> Value:
@@ -56,7 +61,7 @@ def _by_chunks(op: Op, x: Value, axes: Sequence[int], axis: int) -> Value:
     return ops.reshape(op.again(partial, axis=(axis,)), shape)
 
 
-def _in_parts(op: Op, x: Value, axes: tuple[int, ...]) -> Value:
+def _in_parts(op: Op, x: Value, axes: tuple[int, ...], limits: Limits) -> Value:
     """What the reduction `op` makes of `x`, along its own axes or some of them."""
     long, count = [axis for axis in sorted(axes) if x.shape[axis] != 1], PARTS[x.device.device_type]
     if not long:
@@ -67,8 +72,8 @@ def _in_parts(op: Op, x: Value, axes: tuple[int, ...]) -> Value:
     far = long[: len(long) - len(near)]
     if x.device.is_cpu() and near and not is_long(_size(x, near), SHORT_RUN):
         if is_long(_size(x, far), SHORT_RUN) and not producer(x, ops.windows):
-            return _by_axes(op, x, far)
-    if not _has_few_tasks(x, long):
+            return _by_axes(op, x, far, limits)
+    if not _has_few_tasks(x, long, limits):
         return op.again(x, axis=axes)
     for cut in range(1, len(long)) if x.device.is_cpu() else ():
         sizes = [x.shape[axis] for axis in long[:cut]]
@@ -81,9 +86,20 @@ def _in_parts(op: Op, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 class _Splitter(OutsideKernels):
+    def __init__(self) -> None:
+        super().__init__()
+        self.limits: Limits = {}
+
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.definition in REDUCTIONS:
-            return [_in_parts(op, operands[0], op.axis)]
+            return [_in_parts(op, operands[0], op.axis, self.limits)]
+        if op.definition is ops.slice_op:
+            for whole, part in zip(operands[0].shape, op.result.shape, strict=True):
+                limit = self.limits.get(whole, whole)
+                if isinstance(limit, int) and not isinstance(part, int):
+                    self.limits[part] = min(limit, self.limits.get(part, limit))
+        if op.definition is ops.while_op and op.independent:  # Its trips keep the threads busy.
+            return self.copy_whole(op, operands)
         return super().visit(op, operands)
 
 

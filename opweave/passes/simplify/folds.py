@@ -177,4 +177,4 @@ def capture_unchanged_state(op: Op) -> Sequence[Value] | None:
 
     initial, types = [op.operands[i] for i in moving], [op.operands[i].type for i in moving]
     predicate = graph.build(types, lambda *state: Cloner().inline(test, merged(state)))
-    return merged(ops.while_op(initial, predicate, graph.build(types, step), op.trips))
+    return merged(ops.while_op(initial, predicate, graph.build(types, step), **op.attrs))

@@ -33,6 +33,9 @@ class OutsideKernels(Cloner):
     def visit(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if op.definition not in (ops.tiled, ops.fusion):
             return self.copy(op, operands)
+        return self.copy_whole(op, operands)
+
+    def copy_whole(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         whole = Cloner()
         whole.values = {x: self[x] for x in op.captures}
         return whole.copy(op, operands)

@@ -155,13 +155,14 @@ def test_awkward_matrices(name, dtype):
         CHECKS[name](lone(name, dtype), a.astype(dtype), what)
 
 
-@long
-@pytest.mark.parametrize("name", ["qr", "eigh", "svd"])
+@pytest.mark.parametrize("name", ["eigh", *(pytest.param(x, marks=long) for x in ("qr", "svd"))])
 def test_awkward_matrices_side_by_side(name):
-    CHECKS[name](
-        compiled(name, np.float64, ("b", "n", "n")),
-        np.stack([a for what, a in awkward(12).items() if what not in ("huge", "tiny")]),
-    )
+    for n in (1, 2, 3, 12, 31) if LONG else (12,):
+        matrices = [a for what, a in awkward(n).items() if what not in ("huge", "tiny")]
+        CHECKS[name](
+            compiled(name, np.float64, ("b", "n" if LONG else n, "n" if LONG else n)),
+            np.stack(matrices * 3),
+        )
 
 
 @pytest.mark.parametrize("n", [3, 6, *[50] * LONG])

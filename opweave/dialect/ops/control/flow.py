@@ -48,8 +48,13 @@ def while_op(
     predicate: Block,
     body: Block,
     trips: DimParameter | None = None,
+    independent: bool | None = None,
 ) -> list[Type]:
-    """Runs `body` while `predicate` holds. `trips` says how often, if that is known."""
+    """Runs `body` while `predicate` holds. `trips` says how often, if that is known.
+
+    In an `independent` loop, the first value counts the trips from 0, and a trip only stores to
+    parts of the others that no other trip touches. So the trips may run at once.
+    """
     types = [x.type for x in initial_values]
     for region in (predicate, body):
         check_types("a region takes", [x.type for x in region.args], types)
@@ -193,7 +198,10 @@ def while_loop(
 
 
 def repeat(
-    trips: Size, state: Sequence[Value], step: Callable[..., Sequence[Value]]
+    trips: Size,
+    state: Sequence[Value],
+    step: Callable[..., Sequence[Value]],
+    independent: bool = False,
 ) -> list[Value]:
     """`state = step(i, *state)` for each `i` in `range(trips)`, as a real loop."""
     types = [TensorType(DType.int64, [], graph.scope.device), *(x.type for x in state)]
@@ -202,4 +210,4 @@ def repeat(
         types, lambda i, *rest: as_types([*step(i, *rest), i + 1], types[1:] + types[:1])
     )
     body.outputs.insert(0, body.outputs.pop())
-    return while_op([literals.size(0), *state], test, body, trips)[1:]
+    return while_op([literals.size(0), *state], test, body, trips, independent or None)[1:]

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from opweave.dialect.core.combiners import Combiner
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.ops.control.flow import while_loop
-from opweave.dialect.ops.factorizations.jacobi import jacobi
-from opweave.dialect.ops.factorizations.matrices import as_dim, scale_of
+from opweave.dialect.ops.factorizations.matrices import as_dim, rising, scale_of
 from opweave.dialect.ops.factorizations.methods import in_lanes
+from opweave.dialect.ops.factorizations.shifted_qr import shifted_qr
 from opweave.dialect.ops.indexing.gathers import gather, take_along_axis
 from opweave.dialect.ops.indexing.sorting import sort
 from opweave.dialect.ops.linalg.contractions import contract
@@ -137,10 +137,8 @@ def _leaves(main: Value, beside: Value, leaf: Size, count: Size) -> list[Value]:
     is_torn = iota([count, leaf], 1) == size(leaf - 1)
     torn = flatten(where(is_torn, abs(reshape(beside, [count, leaf])), 0))
     main = main - torn - narrow(pad(torn, [1, 0]), 0, 0, count * leaf)
-    main, beside = (reshape(x, [count, leaf, 1]) for x in (main, beside))
-    offset = iota([leaf, leaf], 1) - iota([leaf, leaf], 0)
-    blocks = where(offset == 0, main, where(offset == 1, beside, where(offset == -1, beside.T, 0)))
-    return in_lanes(lambda _, a: jacobi(a), [blocks])
+    diagonals = [reshape(x, [count, leaf, 1]) for x in (main, beside)]
+    return in_lanes(lambda _, *columns: rising(*shifted_qr(*columns)), diagonals)
 
 
 def tridiagonal_eigenvectors(main: Value, beside: Value) -> tuple[Value, Value]:

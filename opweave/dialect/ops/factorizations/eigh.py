@@ -1,5 +1,6 @@
 """Eigenvalues and eigenvectors of Hermitian matrices."""
 
+from opweave import dims
 from opweave.dialect.core.definition import composite
 from opweave.dialect.core.nodes import Op, Value
 from opweave.dialect.ops.factorizations.batches import (
@@ -13,11 +14,15 @@ from opweave.dialect.ops.factorizations.divide_and_conquer import tridiagonal_ei
 from opweave.dialect.ops.factorizations.jacobi import jacobi
 from opweave.dialect.ops.factorizations.matrices import (
     ROWS,
+    Cut,
     column_numbers,
+    counted,
+    rising,
     row_numbers,
     scale_of,
     spoiled,
     squared,
+    stored,
     turned,
 )  # fmt: skip
 from opweave.dialect.ops.factorizations.methods import (
@@ -26,8 +31,9 @@ from opweave.dialect.ops.factorizations.methods import (
     doubled,
     for_each_matrix,
 )
-from opweave.dialect.ops.factorizations.reflectors import times_reflectors
-from opweave.dialect.ops.factorizations.tridiagonal import tridiagonalized
+from opweave.dialect.ops.factorizations.reflectors import reflected, times_reflectors
+from opweave.dialect.ops.factorizations.shifted_qr import shifted_qr
+from opweave.dialect.ops.factorizations.tridiagonal import tridiagonalized, tridiagonalized_at_once
 from opweave.dialect.ops.math.arithmetic import convert, sign
 from opweave.dialect.ops.math.complex_numbers import conj
 from opweave.dialect.ops.math.logic import is_inf, where
@@ -47,6 +53,25 @@ def _by_reduction(a: Value) -> list[Value]:
     return [reshape(values, main.shape), times_reflectors(reflectors, taus, vectors)]
 
 
+def _by_qr_steps(a: Value) -> list[Value]:
+    reflectors, taus, main, beside = tridiagonalized_at_once(a)
+    values, rows = shifted_qr(main, beside)
+
+    def step(trip: Size, rows: Value) -> list[Value]:
+        j = a.shape[ROWS] - 2 - trip
+        rest = reflected(Cut(rows)[:, j + 1 :], Cut(reflectors)[j, j + 1 :], Cut(taus)[j, :])
+        return [stored(rows, rest, 0, j + 1)]
+
+    return [values, *counted(dims.maximum(a.shape[ROWS] - 1, 0), [convert(rows, a.dtype)], step)]
+
+
+def _solved(method: Method, a: Value) -> list[Value]:
+    """A GPU waits for the host at each step, and Jacobi's method has the fewest."""
+    if a.device.is_gpu():
+        return rising(*jacobi(a))
+    return _by_reduction(a) if method is Method.BLOCKED else rising(*_by_qr_steps(a))
+
+
 def _with_fixed_signs(vectors: Value) -> Value:
     """The first sizeable element of each becomes positive, so that every method agrees."""
     sizes = squared(vectors)
@@ -63,8 +88,7 @@ def _decomposed(method: Method, given: Value) -> list[Value]:
     a = where(offset > 0, a, where(offset < 0, conj(turned(a)), a.real))
     scale = scale_of(a)
     a = where(is_inf(scale), 0, a / scale)
-    is_large = method is Method.BLOCKED and a.device.is_cpu()
-    values, vectors = _by_reduction(a) if is_large else jacobi(a)
+    values, vectors = _solved(method, a)
     values = convert(values * scale, real_dtype(given.dtype))
     return [
         spoiled(x, is_inf(scale))

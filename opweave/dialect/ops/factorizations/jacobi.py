@@ -14,19 +14,16 @@ from opweave.dialect.ops.factorizations.matrices import (
     rough_size,
     row_numbers,
     rows_at,
-    shaped,
     squared,
     turned,
 )  # fmt: skip
-from opweave.dialect.ops.indexing.gathers import put, take
-from opweave.dialect.ops.math.arithmetic import convert, maximum, minimum
+from opweave.dialect.ops.indexing.gathers import take
+from opweave.dialect.ops.math.arithmetic import maximum, minimum
 from opweave.dialect.ops.math.complex_numbers import conj
 from opweave.dialect.ops.math.elementary import rsqrt, sqrt
 from opweave.dialect.ops.math.logic import where
-from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.reduce.conditions import all_true
 from opweave.dialect.ops.shape.literals import size
-from opweave.dtypes import DType
 
 MOST_SWEEPS = 60  # They converge quadratically, and few matrices need a dozen.
 
@@ -50,7 +47,7 @@ def _rotated(partner: Value, a: Value, vectors: Value) -> list[Value]:
 
 
 def jacobi(a: Value) -> list[Value]:
-    """The rising eigenvalues as a column, and the eigenvectors. `a` is scaled to about 1."""
+    """The eigenvalues in no order, and the eigenvectors as rows. `a` is scaled to about 1."""
     n, own = a.shape[ROWS], row_numbers(a)
     rounds = 2 * ((n + 1) // 2) - 1
 
@@ -69,9 +66,4 @@ def jacobi(a: Value) -> list[Value]:
         goes_on,
         lambda sweeps, *state: [sweeps + 1, *repeat(rounds, state, one_round)],
     )
-    values = diagonal(a).real
-    others = turned(values)
-    comes_after = (others < values) | ((others == values) & (column_numbers(a) < own))
-    rank = reductions.sum(convert(comes_after, DType.int64), -2)
-    order = put(rank, own.broadcast_to(rank.shape), places(shaped(a, n, 1), rank, None))
-    return [rows_at(values, order), turned(rows_at(vectors, order))]
+    return [diagonal(a).real, vectors]

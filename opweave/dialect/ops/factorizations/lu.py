@@ -13,6 +13,7 @@ from opweave.dialect.ops.factorizations.matrices import (
     Cut,
     column_numbers,
     columns_at,
+    computed,
     counted,
     in_blocks,
     places,
@@ -88,9 +89,12 @@ def _unrolled(a: Value) -> Factors:
 
 def _swapped(x: Value, j: Size, pivot: Value) -> Value:
     """`x` with its columns `j` and `pivot` exchanged."""
-    is_first, own = iota([2, 1], 0) == 0, size(j)
-    pair = columns_at(x, where(is_first, pivot, own))
-    return put(x, pair, places(pair.shape, None, where(is_first, own, pivot)))
+    if x.shape[-1] == 1:  # For a lone matrix the launches cost more than the gathers.
+        is_first = iota([2, 1], 0) == 0
+        pair = columns_at(x, where(is_first, pivot, size(j)))
+        return put(x, pair, places(pair.shape, None, where(is_first, size(j), pivot)))
+    own, other = computed(Cut(x)[:, j]), computed(columns_at(x, pivot))
+    return stored(put(x, own, places(own.shape, None, pivot)), other, 0, j)
 
 
 def _unblocked(a: Value) -> Factors:
@@ -105,7 +109,7 @@ def _unblocked(a: Value) -> Factors:
         at = Cut(columns := _swapped(stored(columns, scaled, j, j), j, pivot))
         upper = at[j + 1 :, j] - reductions.sum(at[j + 1 :, :j] * turned(at[:j, j]), COLUMNS)
         return [
-            stored(columns, upper, j + 1, j),
+            stored(columns, computed(upper), j + 1, j),
             stored(pivots, pivot, 0, j),
             _swapped(order, j, pivot),
         ]

@@ -14,12 +14,12 @@ from opweave.dialect.core.cloning import fresh_dim
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.ops.control.flow import cond, repeat
 from opweave.dialect.ops.control.regions import barrier
-from opweave.dialect.ops.indexing.gathers import take
+from opweave.dialect.ops.indexing.gathers import put, take
 from opweave.dialect.ops.linalg.contractions import contract
 from opweave.dialect.ops.math.arithmetic import bitcast, convert, maximum
 from opweave.dialect.ops.math.complex_numbers import complex_op
 from opweave.dialect.ops.math.logic import where
-from opweave.dialect.ops.reduce.reductions import reduce_max
+from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.shape.checks import bind_dim
 from opweave.dialect.ops.shape.creation import full
 from opweave.dialect.ops.shape.literals import iota, size
@@ -108,6 +108,15 @@ def diagonal(x: Value) -> Value:
     return take(x, places(shape, None, iota(shape, ROWS)))
 
 
+def rising(values: Value, rows: Value) -> list[Value]:
+    """Puts a column of eigenvalues in order, and makes columns of their eigenvectors."""
+    own, others = row_numbers(values), turned(values)
+    comes_after = (others < values) | ((others == values) & (turned(own) < own))
+    rank = reductions.sum(convert(comes_after, DType.int64), COLUMNS)
+    order = put(rank, own.broadcast_to(rank.shape), places(rank.shape, rank, None))
+    return [rows_at(values, order), turned(rows_at(rows, order))]
+
+
 def product(a: Value, b: Value, subscripts: str = "mk,kn->mn") -> Value:
     """That of two lone matrices."""
     found = contract(reshape(a, sides(a)), reshape(b, sides(b)), subscripts)
@@ -134,7 +143,7 @@ def scale_of(x: Value, axes: Any = (ROWS, COLUMNS)) -> Value:
     It is infinite if some element is not finite.
     """
     limits = np.finfo(x.dtype.to_numpy())
-    largest = maximum(reduce_max(rough_size(x), axes), float(limits.tiny))
+    largest = maximum(reductions.reduce_max(rough_size(x), axes), float(limits.tiny))
     exponent = (2**limits.nexp - 1) << limits.nmant
     return bitcast(bitcast(largest, DType(f"i{limits.bits}")) & exponent, largest.dtype)
 
@@ -153,15 +162,22 @@ def as_dim(count: Value, stem: str) -> Size:
     return dim
 
 
-def counted(trips: Size, state: Sequence[Value], step: Step) -> list[Value]:
+def counted(
+    trips: Size, state: Sequence[Value], step: Step, independent: bool = False
+) -> list[Value]:
     """`state = step(j, *state)` in a real loop, where `j` is a size that slices can use."""
     if trips == 0 or trips == 1:
         return list(step(0, *state) if trips else state)
-    return repeat(trips, state, lambda i, *values: step(as_dim(i, "step"), *values))
+    return repeat(trips, state, lambda i, *values: step(as_dim(i, "step"), *values), independent)
 
 
 def in_blocks(
-    length: Size, width: int, state: Sequence[Value], step: Step, reverse: bool = False
+    length: Size,
+    width: int,
+    state: Sequence[Value],
+    step: Step,
+    reverse: bool = False,
+    independent: bool = False,
 ) -> list[Value]:
     """`state = step(start, stop, *state)` for each block of `width` positions."""
     trips = dims.ceil_divide(length, width)
@@ -174,4 +190,4 @@ def in_blocks(
         missing = as_dim(size(dims.maximum(start + width - length, 0)), "missing")
         return step(start, start + width - missing, *values)
 
-    return counted(trips, state, block)
+    return counted(trips, state, block, independent)

@@ -27,7 +27,7 @@ MOST_IN_SINGLE = 16
 LANES = 16
 FEWEST_FOR_LANES = 4
 
-BYTES_AT_ONCE = 2**19  # Of the matrices that go through all of an algorithm's steps together.
+BYTES_AT_ONCE = 2**15  # Of the matrices that go through all of an algorithm's steps together.
 DTYPES = frozenset({DType.float32, DType.float64, *COMPLEX})
 
 
@@ -120,7 +120,7 @@ def in_lanes(algorithm: Algorithm, stacks: Sequence[Value]) -> list[Value]:
 
     each = dims.total(dims.product(x.shape[1:]) * x.dtype.size_in_bytes for x in stacks)
     groups = BYTES_AT_ONCE // (LANES * max(each if isinstance(each, int) else 2**11, 1))
-    return _in_runs(run, stacks, LANES * max(groups, 2))
+    return _in_runs(run, stacks, LANES * max(groups, 1))
 
 
 def _in_runs(run: Algorithm, stacks: Sequence[Value], length: int) -> list[Value]:
@@ -139,7 +139,7 @@ def _in_runs(run: Algorithm, stacks: Sequence[Value], length: int) -> list[Value
         return [update_slice(x, y, starts, [1] * 3) for x, y in zip(results, found, strict=True)]
 
     blank = [empty(TensorType(x.dtype, [count, *x.shape[1:]], x.device)) for x in body.outputs]
-    return in_blocks(count, length, blank, step)
+    return in_blocks(count, length, blank, step, independent=True)
 
 
 Grid: TypeAlias = list[list[Value]]

@@ -52,9 +52,12 @@ def _is_singular(packed: Value) -> Value:
     return reductions.any(rough_size(diagonal(packed)) <= 2 * precision(packed) * summed, ROWS)
 
 
-def _solved(method: Method, a: Value, b: Value) -> list[Value]:
+def _solved(method: Method, a: Value, b: Value | None = None) -> list[Value]:
+    """Without `b`, it is the identity."""
     wide, _, permutation = factored(method, working(a, a.shape[ROWS]))
-    right = convert(rows_at(b, permutation), wide.dtype)
+    right = convert(
+        column_numbers(a) == permutation if b is None else rows_at(b, permutation), wide.dtype
+    )
     half = substituted(method, wide, right, unit_diagonal=True)
     x, packed = (convert(y, a.dtype) for y in (substituted(method, wide, half, lower=False), wide))
     return [spoiled(x, _is_singular(packed)), packed, permutation]
@@ -108,7 +111,7 @@ def solve(a: Any, b: Any) -> Value:
 def inv(a: Value) -> Value:
     """The inverse of each matrix. A singular one gives NaN, as in `solve`."""
     check_matrices(a, square=True)
-    return _solve(a, eye(a.shape, a.dtype))[0]
+    return for_each_matrix(_solved, [a], a.shape[-1])[0]
 
 
 inv.jvp(lambda op, da: -(op.result @ da @ op.result))

@@ -10,6 +10,7 @@ from opweave.dialect.ops.factorizations.matrices import (
     COLUMNS,
     ROWS,
     Cut,
+    computed,
     counted,
     in_blocks,
     product,
@@ -48,7 +49,7 @@ def _unrolled(a: Value, b: Value, unit_diagonal: bool) -> Value:
 def _unblocked(a: Value, b: Value, unit_diagonal: bool) -> Value:
     def step(j: Size, x: Value) -> list[Value]:
         rest = Cut(x)[j, :] - reductions.sum(turned(Cut(a)[j, :j]) * Cut(x)[:j, :], ROWS)
-        return [stored(x, rest if unit_diagonal else rest / Cut(a)[j, j], j, 0)]
+        return [stored(x, computed(rest if unit_diagonal else rest / Cut(a)[j, j]), j, 0)]
 
     return counted(b.shape[ROWS], [b], step)[0]
 

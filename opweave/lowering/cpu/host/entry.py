@@ -4,6 +4,7 @@ import functools
 import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opweave import dims
@@ -12,10 +13,11 @@ from opweave.lowering.codegen.builder import POINTER, Reg, Word
 from opweave.lowering.cpu.codegen.code import Code
 from opweave.lowering.cpu.codegen.evaluator import Evaluator
 from opweave.lowering.cpu.codegen.frame import KERNEL_INPUTS, STACK_BYTES
+from opweave.lowering.cpu.host import trips
 from opweave.lowering.cpu.support.allocator import RELEASE, RESERVE
 from opweave.lowering.cpu.support.callbacks import CALLBACK, POLL
 from opweave.lowering.cpu.support.collective import COLLECTIVE
-from opweave.lowering.cpu.support.pool import PARALLEL_WORK, RUN
+from opweave.lowering.cpu.support.pool import PARALLEL_WORK, RUN, WHOLE_TRIPS
 from opweave.runtime import plan
 from opweave.runtime.abi import (
     OUT_OF_MEMORY,
@@ -33,10 +35,12 @@ WORK_BETWEEN_POLLS, WORK_OF_A_TRIP = 2**20, 2**8
 class Host:
     """After a step that can fail, the rest run only while `status` is 0."""
 
+    shares_trips = True
+
     def __init__(
         self, module: Any, program: plan.Plan, kernels: Mapping[str, CpuKernel], timed: bool
     ) -> None:
-        self.plan, self.kernels = program, kernels
+        self.plan, self.kernels, self.shared_loops = program, kernels, itertools.count()
         self.timed = {id(x): i for i, x in enumerate(program.launches())} if timed else {}
         self.code = code = Code(
             module, entry_symbol(program.name), [POINTER] * 5, "i64", lift=False
@@ -242,6 +246,9 @@ class Host:
 
     @step.register
     def _(self, step: plan.Repeat) -> bool:
+        if step.independent and self.shares_trips and not self.timed:
+            return self.share_trips(step.body, step.independent)
+
         def test() -> Reg:
             self.run(step.test)
             return self.status.get().eq(0) & self._is_true(step.condition)
@@ -251,6 +258,32 @@ class Host:
             self.run(step.body)
             self.poll(work := self.trips.pop())
         self.spend(work)  # The test runs even if there is no trip.
+        return True
+
+    def share_trips(self, body: tuple[plan.Step, ...], loop: plan.Independent) -> bool:
+        """The body becomes a plan of its own, whose arguments are the memory from outside it."""
+        code, name = self.code, f"{self.plan.name}.trip{next(self.shared_loops)}"
+        given = enumerate((*loop.shared, loop.counter))
+        places = {number: plan.Memory("argument", i) for i, number in given} | dict(loop.private)
+        memories = tuple(places.get(i, plan.Memory("arena", 0)) for i in range(max(places) + 1))
+        trip = replace(
+            self.plan,
+            name=name,
+            outputs=(),
+            memories=memories,
+            arena_bytes=loop.arena_bytes,
+            steps=body,
+        )
+        _Trip(code.module, trip, self.kernels, False).emit()
+        entry, args = entry_symbol(name), code.stack(trips.ADDRESSES + len(loop.shared))
+        trips.emit_trips(code.module, f"{entry}s", entry, len(trip.sizes), len(loop.shared))
+        for word, value in enumerate([code.word(0), self.sizes, *map(self.address, loop.shared)]):
+            code.set_field(args, word, value)
+        kernel, count = code.function_address(f"{entry}s", KERNEL_INPUTS), self.size(loop.trips)
+        code.call(RUN, kernel, args, count, WHOLE_TRIPS, self.scratch, 0, returns="i64")
+        code.store(count, self.address(loop.counter))
+        self.spend(WORK_BETWEEN_POLLS)
+        self.status.set(code.field(args, trips.STATUS))
         return True
 
     @step.register
@@ -301,6 +334,13 @@ class Host:
             for slot in result_slots:
                 code.call(RELEASE, code.load(slot, POINTER))
         code.finish(self.status.get())
+
+
+class _Trip(Host):
+    """One trip of a loop that threads share."""
+
+    def poll(self, work: int) -> None:
+        """Only the calling thread may enter Python."""
 
 
 def emit_host(

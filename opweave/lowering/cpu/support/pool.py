@@ -16,6 +16,7 @@ from opweave.runtime.cpu.threads import SPINS
 
 RUN = "opweave_run"
 PARALLEL_WORK = 6000  # Less than this takes about as long as waking the other threads.
+WHOLE_TRIPS = -1  # As the work: the tasks launch kernels, which can use the threads instead.
 CHUNKS = 16  # For each thread.
 _SEMAPHORE_BYTES = 128  # Well over any C library's `sem_t`.
 
@@ -113,14 +114,16 @@ def _emit_run(module: Any, machine: Machine) -> None:
     code = Code(module, RUN, [POINTER, POINTER, "i64", "i64", POINTER, "i64"], "i64")
     (kernel, args, tasks, work, block, scratch_bytes), pool = code.args, _state(code)
     threads, busy = code.field(pool, Pool.THREADS), code.offset(pool, Pool.BUSY)
-    wanted = (threads > 1) & (tasks > 1) & (work >= PARALLEL_WORK)
+    is_enough = (work >= PARALLEL_WORK) | (work.eq(WHOLE_TRIPS) & (tasks * 2 > threads))
+    wanted = (threads > 1) & (tasks > 1) & is_enough
     status = code.variable(0)
     with code.when((scratch_bytes > 0) & (tasks > 0)):
         needed = scratch_bytes * code.select(wanted, threads, 1)
         status.set(code.select(code.call(RESERVE, block, needed, returns="i1"), 0, OUT_OF_MEMORY))
     with code.when(status.get().eq(0) & (tasks > 0)):
         scratch, shared = code.load(block, POINTER), code.variable(0, "i1")
-        with code.when(wanted):  # A loop that finds the pool busy runs on its own thread.
+        # A loop that finds the pool busy runs on its own thread.
+        with code.when(wanted), code.when(code.atomic_load(busy).eq(0)):
             shared.set(code.atomic("swap", busy, 1).eq(0))
         with code.when(shared.get()) as otherwise:
             share = code.minimum((tasks + threads - 1) // threads, CHUNKS)
