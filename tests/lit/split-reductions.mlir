@@ -44,4 +44,8 @@ func.func @a_short_last_axis_is_summed_after_a_far_one(%x: tensor<100x7x4xf32>) 
 // CHECK-LABEL: func.func @a_part_of_a_short_axis_is_not
 // CHECK:       %[[Y:.+]] = "ow.sum"
 // CHECK-NEXT:  return %[[Y]]
-// CHECK-NOT:   "ow.sum"
+func.func @a_part_of_a_short_axis_is_not(%x: tensor<100xf32>, %n: tensor<?xf32, ["n"]>) -> tensor<1xf32> {
+  %part = "ow.slice"(%x) {shape = ["n"], starts = array<i64: 0>, steps = array<i64: 1>} : (tensor<100xf32>) -> tensor<?xf32, ["n"]>
+  %y = "ow.sum"(%part) {axis = array<i64: 0>} : (tensor<?xf32, ["n"]>) -> tensor<1xf32>
+  return %y : tensor<1xf32>
+}

@@ -98,8 +98,8 @@ class _Splitter(OutsideKernels):
                 limit = self.limits.get(whole, whole)
                 if isinstance(limit, int) and not isinstance(part, int):
                     self.limits[part] = min(limit, self.limits.get(part, limit))
-        if op.definition is ops.while_op and op.independent:  # Its trips keep the threads busy.
-            return self.copy_whole(op, operands)
+        if op.definition is ops.while_op and op.independent and operands[0].device.is_cpu():
+            return self.copy_whole(op, operands)  # Its trips keep the threads busy.
         return super().visit(op, operands)
 
 

@@ -16,14 +16,20 @@ from opweave.dialect.ops.factorizations.lu import factored, lu, packed_tangent
 from opweave.dialect.ops.factorizations.matrices import (
     COLUMNS,
     ROWS,
+    Cut,
     column_numbers,
+    columns_at,
     diagonal,
+    identity,
+    in_blocks,
+    places,
     precision,
     rough_size,
     row_numbers,
     rows_at,
     scale_of,
     spoiled,
+    stored,
     turned,
 )  # fmt: skip
 from opweave.dialect.ops.factorizations.methods import (
@@ -33,16 +39,20 @@ from opweave.dialect.ops.factorizations.methods import (
     working,
 )
 from opweave.dialect.ops.factorizations.triangular import solve_triangular, substituted
-from opweave.dialect.ops.indexing.gathers import take_along_axis
+from opweave.dialect.ops.indexing.gathers import put, take_along_axis
 from opweave.dialect.ops.math.arithmetic import convert, sign, stop_gradient
 from opweave.dialect.ops.math.elementary import log
 from opweave.dialect.ops.math.logic import where
 from opweave.dialect.ops.reduce import reductions
 from opweave.dialect.ops.reduce.scans import prod
+from opweave.dialect.ops.shape.creation import zeros_like
 from opweave.dialect.ops.shape.literals import iota
 from opweave.dialect.ops.shape.views import broadcast_to, reshape, squeeze, unbatched, unsqueeze
+from opweave.dims import Size
 
 __all__ = ["det", "inv", "slogdet", "solve"]
+
+INVERSE_PANEL = 128
 
 
 def _is_singular(packed: Value) -> Value:
@@ -61,6 +71,23 @@ def _solved(method: Method, a: Value, b: Value | None = None) -> list[Value]:
     half = substituted(method, wide, right, unit_diagonal=True)
     x, packed = (convert(y, a.dtype) for y in (substituted(method, wide, half, lower=False), wide))
     return [spoiled(x, _is_singular(packed)), packed, permutation]
+
+
+def _inverted(method: Method, a: Value) -> list[Value]:
+    """The inverse of L is a triangle too, so each of its panels starts at the diagonal."""
+    if method is not Method.BLOCKED:
+        return _solved(method, a)[:1]
+    wide, _, permutation = factored(method, working(a, n := a.shape[ROWS]))
+
+    def step(k: Size, stop: Size, x: Value) -> list[Value]:
+        unit = identity(wide, n - k, stop - k)
+        return [stored(x, substituted(method, Cut(wide)[k:, k:], unit, unit_diagonal=True), k, k)]
+
+    (half,) = in_blocks(n, INVERSE_PANEL, [zeros_like(wide)], step, independent=True)
+    own = row_numbers(a)
+    sources = put(permutation, own, places(own.shape, permutation, None))
+    x = substituted(method, wide, columns_at(half, turned(sources)), lower=False)
+    return [spoiled(convert(x, a.dtype), _is_singular(convert(wide, a.dtype)))]
 
 
 def _by_factors(packed: Value, permutation: Value, b: Value) -> Value:
@@ -111,7 +138,7 @@ def solve(a: Any, b: Any) -> Value:
 def inv(a: Value) -> Value:
     """The inverse of each matrix. A singular one gives NaN, as in `solve`."""
     check_matrices(a, square=True)
-    return for_each_matrix(_solved, [a], a.shape[-1])[0]
+    return for_each_matrix(_inverted, [a], a.shape[-1])[0]
 
 
 inv.jvp(lambda op, da: -(op.result @ da @ op.result))
