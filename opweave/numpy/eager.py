@@ -7,7 +7,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -102,24 +102,35 @@ def _executable(
     return known[types]
 
 
-def as_one_op(function: Composed) -> Composed:
-    """Runs a function of one array eagerly as one graph, however many ops and checks it has.
+def as_one_op(function: Composed, count: Literal[1, 2] = 1) -> Composed:
+    """Runs it eagerly as one graph, if its first `count` arguments are arrays of one shape.
 
-    Its other arguments are compiled in, and it must hold for symbolic sizes.
+    That skips its Python. Its other arguments are compiled in, and it must hold for symbolic sizes.
     """
     known: dict[Any, dsl.Executable] = {}
 
     @functools.wraps(function)
-    def eagerly(x: Any, /, *args: Any, **options: Any) -> Any:
-        given = (*args, *options.values())
-        is_eager = type(x) is ndarray and has_contents(x) and not (scope.blocks or scope.finds_nans)
-        if not (is_eager and _SETTINGS.issuperset(map(type, given)) and "initial" not in options):
-            return function(x, *args, **options)
+    def eagerly(*args: Any, **options: Any) -> Any:
+        arrays = [x._data for x in args[:count] if type(x) is ndarray and has_contents(x)]
+        settings = (*args[count:], *options.values())
+        if (
+            scope.blocks
+            or scope.finds_nans
+            or len(arrays) < count
+            or arrays[0].shape != arrays[-1].shape
+            or not _SETTINGS.issuperset(map(type, settings))
+            or "initial" in options
+        ):
+            return function(*args, **options)
         try:
-            if (key := (x._data.dtype, x._data.ndim, given, *options)) not in known:
-                graph = dsl.graph(lambda x: function(wrap(x), *args, **options)._traced())
-                known[key] = graph.compile(dsl.TensorType(x.dtype, own_axes(x)))
-            return wrap(known[key](x._data)._data)
+            key = arrays[0].ndim, arrays[0].dtype, arrays[-1].dtype, settings, *options
+            if key not in known:
+                graph = dsl.graph(
+                    lambda *xs: function(*map(wrap, xs), *args[count:], **options)._traced()
+                )
+                types = (dsl.TensorType(x.dtype, own_axes(x)) for x in args[:count])
+                known[key] = graph.compile(*types)
+            return wrap(known[key](*arrays)._data)
         except OpweaveError as error:
             error.source = user_source()
             raise

@@ -84,7 +84,7 @@ def binary(
     name: str, compute: Callable[..., Value], rule: Rule = _same, kinds: str = "biufVc"
 ) -> Function:
     function = ufunc(name, compute, rule, kinds)
-    return _named(lambda x1, x2, /: function(x1, x2), name)
+    return as_one_op(_named(lambda x1, x2, /: function(x1, x2), name), 2)
 
 
 def _comparison(name: str, compute: Callable[..., Value], kinds: str = "biufV") -> Function:
@@ -97,8 +97,6 @@ def _comparison(name: str, compute: Callable[..., Value], kinds: str = "biufV") 
         return ops.where(is_negative, wide, compute(*(ops.cast(x, DType.uint64) for x in (a, b))))
 
     def compare(x1: Any, x2: Any, /) -> Any:
-        if type(x1) is type(x2) is ndarray and x1.dtype == x2.dtype:
-            return plain(x1, x2)
         a, b = operands((x1, x2))
         if (common := common_dtype((a, b))).kind in "iu":
             a, b = (_exactly(x, common) for x in (a, b))
@@ -106,7 +104,7 @@ def _comparison(name: str, compute: Callable[..., Value], kinds: str = "biufV") 
             return run(across_signs, a, b, axes=lambda: broadcast_axes(a, b))
         return plain(a, b)
 
-    return _named(compare, name)
+    return as_one_op(_named(compare, name), 2)
 
 
 def _exactly(x: Any, dtype: NumpyDType) -> Any:

@@ -192,3 +192,9 @@ def test_every_op_compiles_or_refuses(case):
     ]
     with contextlib.suppress(DTypeError):
         dsl.graph(case.build, weights=case.weights)(*args)
+
+
+@pytest.mark.parametrize("name", ["asin", "acos"])
+def test_an_inverse_does_not_overflow_near_the_largest_number(name):
+    z = np.complex64([3e38 + 3e38j, -3e38 + 1j, 1 - 3e38j, 1e10 - 1e10j])
+    np.testing.assert_allclose(dsl.graph(getattr(ops, name))(z), getattr(np, name)(z), rtol=1e-6)

@@ -166,21 +166,27 @@ def _roots_beside_one(z: Value) -> tuple[Value, Value]:
     return sqrt(complex_op(1 - z.real, -z.imag)), sqrt(complex_op(1 + z.real, z.imag))
 
 
+def _unless_far(z: Value, angle: Value, sign: Value, real: Value, imag: Value) -> Value:
+    """Far from 0, where their products may overflow, both inverses grow as `log(2 |z|)`."""
+    half = hypot(z.real / 2, z.imag / 2)
+    growth = copysign(log(half) + math.log(4), sign)
+    return complex_op(where(half > 1e9, angle, real), where(half > 1e9, growth, imag))
+
+
 @asin.on_complex
 def _(z: Value) -> Value:
     a, b = _roots_beside_one(z)
     real = atan2(z.real, a.real * b.real - a.imag * b.imag)
-    limit = atan2(z.real, abs(z.imag)), copysign(math.inf, z.imag)
-    imag = asinh(a.real * b.imag - a.imag * b.real)
-    return _unless_infinite(z, limit, where(z.real == 0, z.real, real), imag)
+    imag, angle = asinh(a.real * b.imag - a.imag * b.real), atan2(z.real, abs(z.imag))
+    return _unless_far(z, angle, z.imag, where(z.real == 0, z.real, real), imag)
 
 
 @acos.on_complex
 def _(z: Value) -> Value:
     a, b = _roots_beside_one(z)
     real = where(z.real == 0, math.pi / 2, 2 * atan2(a.real, b.real))
-    limit = atan2(abs(z.imag), z.real), -copysign(math.inf, z.imag)
-    return _unless_infinite(z, limit, real, asinh(b.real * a.imag - b.imag * a.real))
+    imag = asinh(b.real * a.imag - b.imag * a.real)
+    return _unless_far(z, atan2(abs(z.imag), z.real), -z.imag, real, imag)
 
 
 @acosh.on_complex
