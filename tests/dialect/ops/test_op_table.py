@@ -60,12 +60,12 @@ def test_ir_parses_back(case):
     checks.check_ir(case)
 
 
-@each(CASES if LONG else one_for_each_op(CASES)[::2])
+@each(CASES if LONG else one_for_each_op(CASES)[::4])
 def test_its_linalg_is_read_back(case):
     checks.check_values(case, passes=["fuse", "to-linalg", UPSTREAM])
 
 
-@each([x for x in one_for_each_op(CASES)[:: 1 if LONG else 3] if x.op_name not in NOT_UPSTREAM])
+@each([x for x in one_for_each_op(CASES)[:: 1 if LONG else 6] if x.op_name not in NOT_UPSTREAM])
 def test_it_can_be_written_in_upstream_dialects(case):
     checks.check_upstream(case)
 
@@ -75,7 +75,7 @@ def test_derivatives(case):
     checks.check_derivatives(case)
 
 
-@each(one_for_each_op(DIFFERENTIABLE)[:: 1 if LONG else 2])
+@each(one_for_each_op(DIFFERENTIABLE)[:: 1 if LONG else 4])
 def test_second_derivatives(case):
     checks.check_second_derivatives(case)
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from effort import LONG
 from torch import nn
 from torch.testing import assert_close
 from torch.utils import _pytree
@@ -47,7 +48,7 @@ RECURRENT = {
 }
 
 
-@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("name", RECURRENT if LONG else ["gru", "lstm", "tanh"])
 def test_a_recurrent_layer_is_one_loop_for_every_length(name):
     with reporting() as report:
         check(RECURRENT[name](), [randn(6, 3, 5)], [randn(4, 8, 5)], dynamic=True)

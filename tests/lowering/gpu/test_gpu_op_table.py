@@ -12,7 +12,7 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.id)
 
 
-@each(CASES)
+@each(CASES if LONG else one_for_each_op(CASES))
 def test_values_on_vulkan(case, vulkan):
     checks.check_values(case, vulkan)
 
@@ -27,9 +27,9 @@ def test_derivatives_on_a_gpu(case, device):
     checks.check_derivatives(case, device)
 
 
-@each(one_for_each_op(CASES))
+@each(one_for_each_op(CASES)[:: 1 if LONG else 2])
 def test_ptx_assembles(case, ptxas):
     linalg = checks.launches_of(case, "cuda")
-    for architecture in ("sm_80", "sm_90"):
+    for architecture in ("sm_80", "sm_90") if LONG else ("sm_90",):
         if entries := offline.images(linalg, architecture):
             assert "Compiling entry function" in offline.assemble(ptxas, entries, 3 if LONG else 0)
