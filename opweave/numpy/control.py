@@ -60,7 +60,7 @@ class _Slots:
         if self.tree is None:
             self._start(nest)
         leaves, tree = trees.flatten(nest)
-        if tree.paths() != self.tree.paths():  # type: ignore[attr-defined]
+        if not trees.interchangeable(tree, self.tree):  # type: ignore[arg-type]
             raise ArgumentError(
                 f"{self.what} must keep one structure, but has {self.tree} and {tree}"
             )

@@ -1,6 +1,6 @@
 """`jit`, derivatives, `vmap`, loops and branches on arrays, and the examples that use them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import opweave.numpy as xp
 from opweave import dsl
 from opweave.dsl import ops
-from opweave.errors import DTypeError, NaNError, ShapeError, TraceError
+from opweave.errors import ArgumentError, DTypeError, NaNError, ShapeError, TraceError
 
 V = np.array([0.5, -1.0, 2.0])
 F = V.astype(np.float32)
@@ -182,3 +182,13 @@ def test_the_gaussian_process_example():
 
     kernel, errors = gaussian_process.main()
     assert abs(xp.exp(kernel.noise) - 0.1) < 0.02 and errors.mean() < 0.05
+
+
+def test_branches_cannot_differ_in_a_static_field():
+    @dataclass
+    class Scaled:
+        x: object
+        by: int = field(metadata={"static": True})
+
+    with pytest.raises(ArgumentError, match="must keep one structure"):
+        xp.cond(False, lambda x: Scaled(x, 1), lambda x: Scaled(x, 2), xp.ones(2))
