@@ -166,6 +166,11 @@ def as_axes(axes: Axes, rank: int) -> tuple[int, ...]:
     return found
 
 
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The key that indexes one axis."""
+    return (*[slice(None)] * axis, index)
+
+
 def differ(a: Any, b: Any) -> bool:
     """Whether two sizes are known to. Symbolic ones are left to the graph."""
     return type(a) is int and type(b) is int and a != b

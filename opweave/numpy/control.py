@@ -60,7 +60,7 @@ class _Slots:
         if self.tree is None:
             self._start(nest)
         leaves, tree = trees.flatten(nest)
-        if not trees.interchangeable(tree, self.tree):  # type: ignore[arg-type]
+        if not trees.interchangeable(tree, self.tree):
             raise ArgumentError(
                 f"{self.what} must keep one structure, but has {self.tree} and {tree}"
             )

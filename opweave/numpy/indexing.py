@@ -25,10 +25,6 @@ __all__ = [
 Mode = Literal["raise", "wrap", "clip"]
 
 
-def along(axis: int, index: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, index)
-
-
 def flat_or_along(x: Any, axis: int | None) -> tuple[ndarray, int]:
     """No axis stands for the one axis of the flattened array."""
     x = operand(x)

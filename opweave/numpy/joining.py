@@ -12,6 +12,7 @@ from opweave.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from opweave.numpy.arguments import (
     INT,
     Axes,
+    along,
     as_axis,
     as_dtype,
     as_shape,
@@ -22,7 +23,7 @@ from opweave.numpy.arguments import (
 )  # fmt: skip
 from opweave.numpy.arrays import is_tracing, ndarray, wrap
 from opweave.numpy.data_types import cast
-from opweave.numpy.eager import has_contents, new_dim, run
+from opweave.numpy.eager import has_contents, new_dim, own_axes, run
 from opweave.numpy.views import (
     atleast_1d,
     atleast_2d,
@@ -148,7 +149,7 @@ def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> ndarray:
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[ndarray, ...]:
     axis = as_axis(axis, (x := owned(x)).ndim)
-    return tuple(x[(*[slice(None)] * axis, i)] for i in range(x.shape[axis]))
+    return tuple(x[along(axis, i)] for i in range(x.shape[axis]))
 
 
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
@@ -158,9 +159,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarr
             raise ArgumentError("number sections must be larger than 0")
         each, extra = divmod(x.shape[axis], cuts[0])
         cuts = tuple(i * each + min(i, extra) for i in range(1, cuts[0]))
-    return [
-        x[(*[slice(None)] * axis, slice(*ends))] for ends in itertools.pairwise((0, *cuts, None))
-    ]
+    return [x[along(axis, slice(*ends))] for ends in itertools.pairwise((0, *cuts, None))]
 
 
 def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[ndarray]:
@@ -197,7 +196,7 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> ndarray:
     counts = broadcast_to(counts, x.shape[axis : axis + 1])
     if is_tracing() and has_contents(counts):
         return wrap(ops.repeat_interleave(x, counts._data.astype(int), axis))
-    names = [f"axis{i}" for i in range(x.ndim)]
+    names = own_axes(x)
     return run(
         lambda x, counts: ops.repeat_interleave(x, counts, axis, new_dim()),
         *(x, cast(counts, INT)),
@@ -215,8 +214,8 @@ def roll(x: Any, /, shift: Any, axis: Axes = None) -> ndarray:
     axes = [as_axis(i, x.ndim) for i in as_sizes(axis)]
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise ShapeError(f"there are {len(shifts)} shifts for {len(axes)} axes")
-    for by, along in zip(shifts * (len(axes) if len(shifts) == 1 else 1), itertools.cycle(axes)):
-        x = _rolled(x, by, along)
+    for by, each in zip(shifts * (len(axes) if len(shifts) == 1 else 1), itertools.cycle(axes)):
+        x = _rolled(x, by, each)
     return wrap(x._data)
 
 
@@ -224,8 +223,8 @@ def _rolled(x: ndarray, shift: Any, axis: int) -> ndarray:
     if is_tracing():
         is_fixed = not isinstance(shift, ndarray) or has_contents(shift)
         return wrap(ops.roll(x, as_sizes(shift)[0] if is_fixed else shift._data, axis))
-    cut, before = -as_sizes(shift)[0] % max(x.shape[axis], 1), [slice(None)] * axis
-    return _joined([x[(*before, slice(cut, None))], x[(*before, slice(cut))]], axis)
+    cut = -as_sizes(shift)[0] % max(x.shape[axis], 1)
+    return _joined([x[along(axis, slice(cut, None))], x[along(axis, slice(cut))]], axis)
 
 
 def apply_along_axis(

@@ -8,13 +8,13 @@ import numpy as np
 from opweave.dsl import ops
 from opweave.errors import ArgumentError, ShapeError
 from opweave.numpy import reductions, statistics
-from opweave.numpy.arguments import as_shape, is_inexact, operand
+from opweave.numpy.arguments import along, as_shape, is_inexact, operand
 from opweave.numpy.arrays import ndarray
 from opweave.numpy.creation import linspace, positions
 from opweave.numpy.data_types import cast
 from opweave.numpy.eager import run
 from opweave.numpy.elementwise import minimum, rint
-from opweave.numpy.indexing import along, take
+from opweave.numpy.indexing import take
 from opweave.numpy.joining import concat
 from opweave.numpy.views import broadcast_to, flip
 

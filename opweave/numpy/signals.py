@@ -10,6 +10,7 @@ from opweave.numpy.arguments import (
     FLOAT,
     INT,
     Axes,
+    along,
     as_axes,
     as_axis,
     as_inexact,
@@ -21,7 +22,6 @@ from opweave.numpy.creation import ones, positions, zeros
 from opweave.numpy.data_types import cast
 from opweave.numpy.eager import run
 from opweave.numpy.elementwise import abs, clip, conj, cos, minimum, where
-from opweave.numpy.indexing import along
 from opweave.numpy.joining import concat
 from opweave.numpy.reductions import cumsum, sum
 from opweave.numpy.sorting import argsort, searchsorted

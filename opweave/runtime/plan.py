@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from opweave.dims import Size
+from opweave.dims import Size, product
 from opweave.dtypes import DType
 from opweave.errors import FAILURES, OpweaveError, Source
 
@@ -23,6 +23,10 @@ class Layout:
 
     dtype: DType
     shape: tuple[Size, ...]
+
+    @property
+    def bytes(self) -> Size:
+        return product(self.shape) * self.dtype.size_in_bytes
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"

@@ -144,7 +144,7 @@ class ShapedType:
 
     @property
     def is_static(self) -> bool:
-        return all(isinstance(size, int) for size in self.shape)
+        return self.shape.is_static()
 
     @property
     def parameters(self) -> list[Dim]:

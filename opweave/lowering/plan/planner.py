@@ -48,7 +48,7 @@ def _base(x: Value) -> Value:
 
 def _bytes(x: Value) -> dims.Size:
     """Two names for one memory may spell this differently, and agree only after a check."""
-    return dims.product(x.shape) * x.dtype.size_in_bytes
+    return _layout(x).bytes
 
 
 def _may_overwrite(kernel: Kernel, operand: int, result: int) -> bool:

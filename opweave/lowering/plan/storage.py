@@ -26,7 +26,7 @@ class Storage:
 
     @property
     def bytes(self) -> dims.Size:
-        return dims.product(self.layout.shape) * self.layout.dtype.size_in_bytes
+        return self.layout.bytes
 
 
 def assign(storages: Sequence[Storage]) -> int:

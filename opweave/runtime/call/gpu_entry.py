@@ -9,7 +9,6 @@ import numpy as np
 from opweave.runtime import mpi
 from opweave.runtime.call.gpu_walker import Route, Walker
 from opweave.runtime.gpu.resident import Resident
-from opweave.runtime.gpu.segments import bytes_of
 from opweave.runtime.memory.array import Array, Buffer, aligned_copy, wrap
 from opweave.runtime.plan import Layout, Memory
 
@@ -119,7 +118,7 @@ class GpuEntry:
         shape = tuple(map(walker.size, layout.shape))
         if memory.on_gpu:
             return wrap(Array, Resident(self._route.gpu, owner, address, dtype, shape))
-        return wrap(Array, owner[: walker.size(bytes_of(layout))].view(dtype).reshape(shape))
+        return wrap(Array, owner[: walker.size(layout.bytes)].view(dtype).reshape(shape))
 
 
 def _shares_a_buffer(arguments: Sequence[Data], buffers: Sequence[bool]) -> bool:

@@ -19,7 +19,7 @@ from opweave.runtime import plan as steps
 from opweave.runtime.call import callbacks
 from opweave.runtime.cpu.machine import Library
 from opweave.runtime.gpu.device import Gpu
-from opweave.runtime.gpu.segments import Loaded, Segment, Words, bytes_of
+from opweave.runtime.gpu.segments import Loaded, Segment, Words
 from opweave.runtime.memory.array import aligned_empty
 from opweave.runtime.plan import Memory, Plan
 from opweave.runtime.profile import Event
@@ -173,7 +173,7 @@ class Walker:
 
     def _copy(self, step: steps.Copy) -> None:
         """A copy to, from or within the host's memory."""
-        data = np.zeros(self.size(bytes_of(step.layout)), np.uint8)
+        data = np.zeros(self.size(step.layout.bytes), np.uint8)
         self._write(step.target, data if step.source is None else self._read(step.source, data))
 
     def _bind(self, step: steps.Bind) -> None:
@@ -201,9 +201,7 @@ class Walker:
     def _collective(self, step: steps.Collective) -> None:
         """Through the host's memory, which every MPI library can read."""
         source, target = (
-            aligned_empty(
-                self.size(bytes_of(step.part)) * (step.ranks if step.kind == whole else 1)
-            )
+            aligned_empty(self.size(step.part.bytes) * (step.ranks if step.kind == whole else 1))
             for whole in ("reducescatter", "allgather")
         )
         self._read(step.source, source)
@@ -214,7 +212,7 @@ class Walker:
 
     def _callback(self, step: steps.Callback) -> None:
         function = self.plan.functions[step.function]
-        staged = [aligned_empty(self.size(bytes_of(x))) for x in function.inputs + function.outputs]
+        staged = [aligned_empty(self.size(x.bytes)) for x in function.inputs + function.outputs]
         self.check_status()
         for memory, data in zip(step.memories, staged[: len(function.inputs)], strict=False):
             self._read(memory, data)

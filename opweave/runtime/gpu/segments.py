@@ -18,15 +18,11 @@ import numpy.typing as npt
 from opweave import dims
 from opweave.dims import Size
 from opweave.runtime.gpu.device import Allocation, Dispatch, Gpu
-from opweave.runtime.plan import Allocate, GpuKernel, Launch, Layout, Memory, Plan, Require
+from opweave.runtime.plan import Allocate, GpuKernel, Launch, Memory, Plan, Require
 
 KEPT = 64  # Recordings, and sets of dims, for each segment.
 
 Words = npt.NDArray[np.int64]
-
-
-def bytes_of(layout: Layout) -> Size:
-    return dims.product(layout.shape) * layout.dtype.size_in_bytes
 
 
 class Loaded(NamedTuple):
@@ -68,7 +64,7 @@ class Segment:
         for step in steps:
             if isinstance(step, Allocate):
                 counts, sharers = self._allocations[plan.memories[step.memory]]
-                counts.add(bytes_of(step.layout))
+                counts.add(step.layout.bytes)
                 sharers.append(step.memory)
         # The table is picked from the memories' addresses, the scratch address and `_words`.
         scratch, words = len(plan.memories), dict[Size, int]()

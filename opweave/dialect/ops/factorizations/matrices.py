@@ -108,12 +108,19 @@ def diagonal(x: Value) -> Value:
     return take(x, places(shape, None, iota(shape, ROWS)))
 
 
+def inverse_order(order: Value) -> Value:
+    """The column of positions that undoes another."""
+    return put(
+        order, row_numbers(order).broadcast_to(order.shape), places(order.shape, order, None)
+    )
+
+
 def rising(values: Value, rows: Value) -> list[Value]:
     """Puts a column of eigenvalues in order, and makes columns of their eigenvectors."""
     own, others = row_numbers(values), turned(values)
     comes_after = (others < values) | ((others == values) & (turned(own) < own))
     rank = reductions.sum(convert(comes_after, DType.int64), COLUMNS)
-    order = put(rank, own.broadcast_to(rank.shape), places(rank.shape, rank, None))
+    order = inverse_order(rank)
     return [rows_at(values, order), turned(rows_at(rows, order))]
 
 

@@ -22,24 +22,21 @@ from opweave.dialect.ops.math.arithmetic import copysign, maximum
 from opweave.dialect.ops.math.elementary import sqrt
 from opweave.dialect.ops.math.logic import where
 from opweave.dialect.ops.reduce import reductions
-from opweave.dialect.ops.reduce.scans import recurrence
+from opweave.dialect.ops.reduce.scans import previous, recurrence
 from opweave.dialect.ops.shape.creation import full
 from opweave.dialect.ops.shape.literals import size
-from opweave.dialect.ops.shape.slicing import narrow, pad
 from opweave.dialect.ops.shape.views import broadcast_to, reshape
 from opweave.dims import Size
 
 STEPS_FOR_EACH_VALUE = 30  # As in LAPACK. The shift always converges, as a rule in two steps.
 
 
-def _moved(x: Value, by: int, fill: float = 0) -> Value:
-    """For each row, the one before it if `by` is -1, or the one after it if `by` is 1."""
-    padded = pad(x, [*[0, 0] * (x.rank - 3), int(by < 0), int(by > 0), 0, 0, 0, 0], value=fill)
-    return narrow(padded, ROWS, int(by > 0), x.shape[ROWS])
+def _next(x: Value) -> Value:
+    return previous(x, x.rank + ROWS, reverse=True)
 
 
 def _deflated(main: Value, beside: Value) -> Value:
-    limit = (abs(main) + abs(_moved(main, 1)) + 1) * (precision(main) / 2)
+    limit = (abs(main) + abs(_next(main)) + 1) * (precision(main) / 2)
     return where(abs(beside) > limit, beside, 0)
 
 
@@ -82,16 +79,19 @@ def _pivots(shifted: Value, beside: Value) -> Value:
 
 
 def _step(last: Value, main: Value, beside: Value, rows: Value) -> list[Value]:
-    shift = _shift(main, beside, last)
+    shift, axis = _shift(main, beside, last), main.rank + ROWS
     pivots = _pivots(main - shift, beside)
     cosine, sine, length = map(computed, _rotation(pivots, beside))
-    earlier_cosine, earlier_sine = computed(_moved(cosine, -1, 1)), computed(_moved(sine, -1))
+    earlier_cosine, earlier_sine = (
+        computed(previous(cosine, axis, False, 1)),
+        computed(previous(sine, axis, False)),
+    )
     kept = earlier_cosine * pivots
-    passed_on = where(beside == 0, shift, _moved(main - kept, 1))
+    passed_on = where(beside == 0, shift, _next(main - kept))
     main = where((beside == 0) & (earlier_sine == 0), main, kept + passed_on)
     carried = recurrence(earlier_cosine * rows, broadcast_to(-earlier_sine, rows.shape), ROWS)
-    rows = cosine * carried + sine * _moved(rows, 1)
-    return [main, _deflated(main, sine * _moved(length, 1)), rows]
+    rows = cosine * carried + sine * _next(rows)
+    return [main, _deflated(main, sine * _next(length)), rows]
 
 
 def shifted_qr(main: Value, beside: Value) -> list[Value]:

@@ -22,7 +22,7 @@ from opweave.dialect.ops.factorizations.matrices import (
     diagonal,
     identity,
     in_blocks,
-    places,
+    inverse_order,
     precision,
     rough_size,
     row_numbers,
@@ -39,7 +39,7 @@ from opweave.dialect.ops.factorizations.methods import (
     working,
 )
 from opweave.dialect.ops.factorizations.triangular import solve_triangular, substituted
-from opweave.dialect.ops.indexing.gathers import put, take_along_axis
+from opweave.dialect.ops.indexing.gathers import take_along_axis
 from opweave.dialect.ops.math.arithmetic import convert, sign, stop_gradient
 from opweave.dialect.ops.math.elementary import log
 from opweave.dialect.ops.math.logic import where
@@ -84,8 +84,7 @@ def _inverted(method: Method, a: Value) -> list[Value]:
         return [stored(x, substituted(method, Cut(wide)[k:, k:], unit, unit_diagonal=True), k, k)]
 
     (half,) = in_blocks(n, INVERSE_PANEL, [zeros_like(wide)], step, independent=True)
-    own = row_numbers(a)
-    sources = put(permutation, own, places(own.shape, permutation, None))
+    sources = inverse_order(permutation)
     x = substituted(method, wide, columns_at(half, turned(sources)), lower=False)
     return [spoiled(convert(x, a.dtype), _is_singular(convert(wide, a.dtype)))]
 

@@ -52,10 +52,6 @@ def _in_any_direction(x: Value, size: Value, factor: Value) -> Value:
     return where(is_inf(x) & is_nan(factor), size, size * factor)
 
 
-def _unless_infinite(z: Value, limit: tuple[Value, Value], real: Value, imag: Value) -> Value:
-    return complex_op(where(is_inf(z), limit[0], real), where(is_inf(z), limit[1], imag))
-
-
 def _quarter_turn(z: Value) -> Value:
     return complex_op(-z.imag, z.real)
 
@@ -202,8 +198,9 @@ def _(z: Value) -> Value:
     is_at_pole = distance < 1e-9  # There the square of the distance may underflow.
     ratio = where(is_at_pole, 2 * (math.log(2) - log(distance)), log1p(x / distance / distance * 4))
     turn = atan2(y, ((1 - x) * (1 + x) - y * y) / 2)
-    limit = copysign(0, z.real), where(is_nan(y), y, copysign(math.pi / 2, y))
-    return _unless_infinite(z, limit, where(x == 0, z.real, copysign(ratio / 4, z.real)), turn / 2)
+    real = where(is_inf(z), copysign(0, z.real), where(x == 0, z.real, copysign(ratio / 4, z.real)))
+    limit = where(is_nan(y), y, copysign(math.pi / 2, y))
+    return complex_op(real, where(is_inf(z), limit, turn / 2))
 
 
 cos.on_complex(lambda z: cosh(_quarter_turn(z)))

@@ -39,7 +39,7 @@ def recurrence(x: Value, decay: Value, axis: Axis = -1, reverse: bool = False) -
     return x.tensor_type
 
 
-def _previous(x: Value, axis: int, reverse: bool, first: float = 0) -> Value:
+def previous(x: Value, axis: int, reverse: bool, first: float = 0) -> Value:
     """For each element, the one that a scan visits just before it."""
     paddings = [0] * 2 * x.rank
     paddings[2 * axis + reverse] = 1
@@ -48,27 +48,27 @@ def _previous(x: Value, axis: int, reverse: bool, first: float = 0) -> Value:
 
 def _backward(g: Value, decay: Value, axis: int, reverse: bool) -> Value:
     """The transpose of a recurrence in its `x`."""
-    return recurrence(g, _previous(decay, axis, not reverse), axis, not reverse)
+    return recurrence(g, previous(decay, axis, not reverse), axis, not reverse)
 
 
 @recurrence.jvp
 def _(op: Op, dx: Value | None, ddecay: Value | None) -> Value:
     x, decay = op.operands
-    driven, before = promotion.dense(dx, x), _previous(op.result, op.axis, op.reverse)
+    driven, before = promotion.dense(dx, x), previous(op.result, op.axis, op.reverse)
     return op.again(driven if ddecay is None else driven + ddecay * before, decay)
 
 
 @recurrence.vjp
 def _(op: Op, g: Value) -> list[Value]:
     dx = _backward(g, op.operands[1], op.axis, op.reverse)
-    return [dx, dx * _previous(op.result, op.axis, op.reverse)]
+    return [dx, dx * previous(op.result, op.axis, op.reverse)]
 
 
 def _as_recurrence(op: Op) -> tuple[Value, Value]:
     """The partial derivatives of each step of a scan: in the total so far, and in the element."""
     (x,) = op.operands
     neutral = op.combiner.neutral(x.dtype)
-    before = op.result if op.exclusive else _previous(op.result, op.axis, op.reverse, neutral)
+    before = op.result if op.exclusive else previous(op.result, op.axis, op.reverse, neutral)
     if op.combiner is Combiner.MUL:
         return x, before  # Nothing is divided, so zeros need no special case.
     keeps = before > x if op.combiner is Combiner.MAX else before < x
@@ -81,7 +81,7 @@ def _(op: Op, tangent: Value) -> Value:
         return op.again(tangent)
     by_total, by_element = _as_recurrence(op)
     found = recurrence(by_element * tangent, by_total, op.axis, op.reverse)
-    return _previous(found, op.axis, op.reverse) if op.exclusive else found
+    return previous(found, op.axis, op.reverse) if op.exclusive else found
 
 
 @cumulative.vjp
@@ -89,7 +89,7 @@ def _(op: Op, g: Value) -> list[Value]:
     if op.combiner is Combiner.ADD:
         return [op.again(g, reverse=not op.reverse)]
     by_total, by_element = _as_recurrence(op)
-    g = _previous(g, op.axis, not op.reverse) if op.exclusive else g
+    g = previous(g, op.axis, not op.reverse) if op.exclusive else g
     return [by_element * _backward(g, by_total, op.axis, op.reverse)]
 
 

@@ -89,7 +89,7 @@ class Host:
         return self._fold("arith.addf", (term(c, *(a.dim for a in atoms)) for atoms, c in terms))
 
     def bytes_of(self, layout: plan.Layout) -> Word:
-        return self.size(dims.product(layout.shape) * layout.dtype.size_in_bytes)
+        return self.size(layout.bytes)
 
     def slot(self, memory: plan.Memory) -> Reg:
         """Where the address of memory that is not in the arena is kept."""
