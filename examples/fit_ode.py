@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--noise", type=float, default=0.02, help="relative error of the data")
     parser.add_argument("--seed", type=int, default=0, help="decides the noise")
     parser.add_argument(
-        "--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)"
+        "--device", default="cpu", help="cpu, cuda, vulkan or opencl (default: %(default)s)"
     )
     args = parser.parse_args()
     rates = fit(observe(TRUE_RATES, args.noise, args.seed), args.steps, args.device)

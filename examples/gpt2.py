@@ -238,7 +238,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="compare with transformers, on --prompt or on prompts of 1, 7 and 300 tokens",
     )
     parser.add_argument(
-        "--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)"
+        "--device", default="cpu", help="cpu, cuda, vulkan or opencl (default: %(default)s)"
     )
     parser.add_argument("--save", metavar="FILE", help="write FILE and FILE.tokenizer.json")
     args = parser.parse_args(argv)

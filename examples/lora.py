@@ -102,7 +102,7 @@ def parse_arguments(argv):
     add("--seed", type=int, default=0, help="default: %(default)s")
     add("--prompt", default="The", help="how the sample starts (default: %(default)s)")
     add("--sample", type=int, default=48, help="tokens to generate (default: %(default)s)")
-    add("--device", default="cpu", help="cpu (default), vulkan or cuda")
+    add("--device", default="cpu", help="cpu (default), cuda, vulkan or opencl")
     args = parser.parse_args(argv)
     if min(args.steps, args.length, args.rank) < 1:
         parser.error("--steps, --length and --rank must be at least 1")

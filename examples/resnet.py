@@ -154,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--model", default="timm/resnet18.a1_in1k", help="a hub name or a folder")
     parser.add_argument("--check", action="store_true", help="compare the logits with PyTorch's")
     parser.add_argument(
-        "--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)"
+        "--device", default="cpu", help="cpu, cuda, vulkan or opencl (default: %(default)s)"
     )
     args = parser.parse_args(argv)
     try:

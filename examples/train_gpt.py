@@ -42,7 +42,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--prompt", help="how the sample starts (default: as the text does)")
     add("--sample", type=int, default=400, help="characters to generate (default: %(default)s)")
     add("--check", action="store_true", help=f"only compare {CHECK_STEPS} steps with PyTorch")
-    add("--device", default="cpu", help="cpu, vulkan or cuda (default: %(default)s)")
+    add("--device", default="cpu", help="cpu, cuda, vulkan or opencl (default: %(default)s)")
     add("--bf16", action="store_true", default=None, help="compute in bf16, over f32 parameters")
     for name, meaning in SETTINGS.items():
         default = getattr(Config, name)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from opweave.errors import DeviceError
 
 # The memory that each kind of device works in. A back end that is registered adds its own.
-DEVICES = {"cpu": "cpu", "gpu": "gpu", "vulkan": "gpu", "cuda": "gpu"}
+DEVICES = {"cpu": "cpu", "gpu": "gpu", "vulkan": "gpu", "cuda": "gpu", "opencl": "gpu"}
 
 
 class DeviceKind(enum.StrEnum):
@@ -88,6 +88,7 @@ def parse_device(device: Any) -> tuple[str, int]:
     match = re.fullmatch(r"([\w-]+)(?::(\d{1,9}))?", str(device))
     if not match or match[1] not in DEVICES:
         raise DeviceError(
-            f"unknown device {device!r}", 'Use "cpu", "vulkan" or "cuda", with an optional :id.'
+            f"unknown device {device!r}",
+            'Use "cpu", "cuda", "vulkan" or "opencl", with an optional :id.',
         )
     return match[1], int(match[2] or 0)

@@ -19,6 +19,7 @@ TESTS = {
     "test_values": ("cpu", Mark.PASSED),
     "test_values_on_vulkan": ("vulkan", Mark.PASSED),
     "test_values_on_cuda": ("cuda", Mark.PASSED),
+    "test_values_on_opencl": ("opencl", Mark.PASSED),
     "test_ptx_assembles": ("cuda", Mark.COMPILED),
 }
 

@@ -17,7 +17,7 @@ from opweave.errors import ArgumentError
 
 SPECS = Path(__file__).with_name("specs")
 LISTS = {"max": "MAX", "ggml": "ggml", "pytorch": "PyTorch", "opkind": "OpKind", "aten": "ATen"}
-BACK_ENDS = ("cpu", "vulkan", "cuda")
+BACK_ENDS = ("cpu", "vulkan", "cuda", "opencl")
 
 
 class Mark(enum.StrEnum):

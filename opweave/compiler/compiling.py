@@ -133,7 +133,7 @@ def gpus_of(function: Function) -> set[DeviceRef]:
 @functools.cache
 def target_of(gpu: Gpu) -> Target:
     """The GPU's target, with what only running a kernel can tell."""
-    if gpu.target.api == "cuda":
+    if gpu.target.api != "vulkan":
         return gpu.target
     from opweave.lowering.gpu.targets.probe import fuses_fma
 

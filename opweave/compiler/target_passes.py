@@ -9,7 +9,7 @@ from opweave.errors import ArgumentError
 from opweave.lowering.cpu.backend import CpuBackend
 from opweave.lowering.cpu.codegen.code import TO_LLVM
 from opweave.lowering.gpu.backend import GpuBackend
-from opweave.lowering.gpu.targets import cuda, spirv
+from opweave.lowering.gpu.targets import cuda, opencl_c, spirv
 from opweave.lowering.linalg.modules import rewritten
 from opweave.lowering.plan.planner import plan_module
 from opweave.passes.module import Module
@@ -71,10 +71,19 @@ def _(module: Any) -> None:
     levels.require_converted(module, "to-nvvm", ["llvm", "nvvm", "gpu.module"])
 
 
+@register_pass("to-opencl")
+def _(module: Any) -> None:
+    """Convert the gpu dialect to lines of OpenCL C."""
+    levels.require_low_level(module, "to-opencl")
+    opencl_c.to_opencl(module)
+    levels.require_converted(module, "to-opencl", ["emitc", "gpu.module"])
+
+
 @module_pass("lower", imports=True)
 def lower(module: Module, target: str = "cpu") -> Any:
-    """Run --to-linalg, then --to-vector --to-llvm, or --to-gpu and --to-spirv or --to-nvvm."""
+    """Run --to-linalg, then --to-vector --to-llvm, or --to-gpu and the target's own pass."""
     if target == "cpu":
         return run_pass(PASSES["to-llvm"], run_pass(PASSES["to-vector"], module))
-    last = PASSES["to-spirv" if target.startswith("vulkan") else "to-nvvm"]
-    return run_pass(last, run_pass(PASSES["to-gpu"], module, target=target))
+    scheduled = run_pass(PASSES["to-gpu"], module, target=target)
+    last = {"cuda": "to-nvvm", "vulkan": "to-spirv", "opencl": "to-opencl"}[TYPICAL[target].api]
+    return run_pass(PASSES[last], scheduled)

@@ -378,7 +378,7 @@ def graph(  # type: ignore[misc]
     Args:
         inputs: One entry for each argument: a type such as `"f32[batch, 768]"`, a nest of types,
             or None to take the type from the call. One compile serves every size of a named dim.
-        device: Where it runs: `"cpu"`, `"vulkan"` or `"cuda"`, with an optional `:id`.
+        device: Where it runs: `"cpu"`, `"cuda"`, `"vulkan"` or `"opencl"`, and an optional `:id`.
         weights: Arrays by name, for `ops.constant_external`. Captured arrays need no entry.
         static_argnames: Parameters that are Python values. Each new value compiles again.
         passes: Passes to run on the traced function: registered ones, or upstream pipelines.

@@ -250,7 +250,7 @@ class CpuKernel:
 
 @dataclass(frozen=True)
 class Phase:
-    """One SPIR-V or PTX entry point, which takes its record, the status word and a round.
+    """One entry point on a GPU, which takes its record, the status word and a round.
 
     A record is a word for the status of its first check, the address of its scratch memory, those
     of its inputs and outputs, and then its dims. Every workgroup strides over `groups`.

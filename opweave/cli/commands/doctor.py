@@ -14,7 +14,17 @@ import numpy as np
 from opweave import __version__
 from opweave.cli.commands import devices
 
-_PACKAGES = ("torch-mlir", "llvmlite", "numpy", "torch", "jax", "onnx", "vulkan", "cuda-bindings")
+_PACKAGES = (
+    "torch-mlir",
+    "llvmlite",
+    "numpy",
+    "torch",
+    "jax",
+    "onnx",
+    "vulkan",
+    "cuda-bindings",
+    "pyopencl",
+)
 _SIDE, _COPIED = 1024, 2**24
 
 

@@ -29,7 +29,11 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=int, default=512, metavar="N", help="for each reply (default: 512)")
     add("--stop", action="append", default=[], metavar="TEXT", help="end a reply before this")
     add("--context", type=int, metavar="N", help="the most tokens in all (default: the file's)")
-    add("--device", default="cpu", help="cpu (default), vulkan or cuda, with an optional :id")
+    add(
+        "--device",
+        default="cpu",
+        help="cpu (default), cuda, vulkan or opencl, with an optional :id",
+    )
     add("--activations", choices=["int8", "float"], default="int8", help="default: int8")
     add("--cache", choices=["f16", "int8"], default="f16", help="of keys and values (default: f16)")
     add(

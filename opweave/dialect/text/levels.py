@@ -8,7 +8,9 @@ from opweave.dialect.mlir import ir
 from opweave.dialect.text.locations import ops_in, refusal
 
 # The dialects of the target stage, which upstream passes convert.
-_LOW_LEVEL = "arith builtin cf func gpu index llvm math memref nvvm scf spirv ub vector".split()
+_LOW_LEVEL = (
+    "arith builtin cf emitc func gpu index llvm math memref nvvm scf spirv ub vector".split()
+)
 
 
 def _dialect(op: Any) -> str:

@@ -32,7 +32,7 @@ class CPU(DeviceRef, metaclass=_Kind):
 
 
 class Accelerator(DeviceRef, metaclass=_Kind):
-    """A GPU. Raises `DeviceError` if neither CUDA nor Vulkan has it."""
+    """A GPU. Raises `DeviceError` if no API has it."""
 
     def __init__(self, id: int = 0) -> None: ...
 
@@ -54,7 +54,7 @@ DeviceRef.synchronize = _synchronize
 
 
 def accelerator_api() -> str:
-    """`"cuda"` or `"vulkan"`, whichever `Accelerator()` uses, or `"cpu"` without a GPU."""
+    """The API that `Accelerator()` uses, such as `"cuda"`, or `"cpu"` without a GPU."""
     for api in APIS:
         with contextlib.suppress(DeviceError):
             device_count(api)

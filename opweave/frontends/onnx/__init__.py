@@ -17,7 +17,7 @@ def load(
 
     Args:
         model: A path, an `onnx.ModelProto`, or the bytes of one.
-        device: Where it runs: `"cpu"`, `"vulkan"` or `"cuda"`, with an optional `:id`.
+        device: Where it runs: `"cpu"`, `"cuda"`, `"vulkan"` or `"opencl"`, and an optional `:id`.
         sizes: Fixes named dims of the inputs. One compile serves every size of the others.
     """
     return Model(files.read(model), device, sizes or {})

@@ -148,7 +148,7 @@ def backend(
     """The `torch.compile` backend. Its `mode` changes nothing.
 
     Options:
-        device: Where compiled regions run: `"cpu"`, `"vulkan"` or `"cuda"`, with an optional `:id`.
+        device: Where compiled regions run, named as for `dsl.graph`.
         fallback: Whether an op without a lowering runs in PyTorch. Otherwise it is an error.
         freeze: Whether parameters and buffers are a snapshot from the first call, which is faster.
         quantize: With `"int8"`, the snapshot's matrices have 8 bits, and so do their products.

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opweave.dialect import mlir
 from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Memory, Rewriter, Scalar
 from opweave.kernel.stages import Kernel
@@ -17,15 +16,16 @@ from opweave.lowering.gpu.codegen.frame import Phases
 from opweave.lowering.gpu.codegen.rows import emit_rows
 from opweave.lowering.gpu.codegen.scan import emit_scan
 from opweave.lowering.gpu.codegen.scatter import emit_updates
+from opweave.lowering.gpu.codegen.selection import emit_selection
 from opweave.lowering.gpu.codegen.sort import emit_sort
 from opweave.lowering.gpu.placement import Placement
 from opweave.lowering.gpu.schedules.attention import AttentionTiles
 from opweave.lowering.gpu.schedules.elementwise import Elementwise, Transposed
 from opweave.lowering.gpu.schedules.families import candidates
-from opweave.lowering.gpu.schedules.ordered import MergeSort, Scan, Updates
+from opweave.lowering.gpu.schedules.ordered import MergeSort, Scan, Selection, Updates
 from opweave.lowering.gpu.schedules.products import MatrixTiles
 from opweave.lowering.gpu.schedules.rows import Rows
-from opweave.lowering.gpu.targets import cuda, spirv
+from opweave.lowering.gpu.targets.apis import CODES
 from opweave.lowering.schedules import BySize, Schedule
 from opweave.runtime.gpu.target import Target
 from opweave.runtime.plan import GpuKernel, Plan, Program
@@ -45,6 +45,7 @@ _EMITTERS: dict[type[Schedule], Callable[[Phases, Kernel, Any], None]] = {
     MergeSort: emit_sort,
     Rows: emit_rows,
     Scan: emit_scan,
+    Selection: emit_selection,
     Transposed: emit_transposed,
     Updates: emit_updates,
 }
@@ -93,14 +94,7 @@ class GpuBackend(Backend[Target, GpuKernel]):
         return phases.described()
 
     def translate(self, module: Any, code: GpuKernel) -> Callable[[], GpuKernel]:
-        images: Iterable[bytes]
-        if self.machine.api == "vulkan":
-            spirv.to_spirv(module)
-            images = spirv.to_binaries(module)
-        else:
-            cuda.to_nvvm(module)
-            texts = [*map(mlir.to_llvm_ir, module.body.operations)]
-            images = (cuda.to_ptx(text, self.machine) for text in texts)
+        images = CODES[self.machine.api].images(module, self.machine)
         pairs = zip(code.phases, images, strict=True)
         return lambda: replace(code, phases=tuple(replace(x, image=image) for x, image in pairs))
 

@@ -54,7 +54,7 @@ class _Recording:
 
     def _launch(self, stream: Any) -> None:
         first = self.pointers.ctypes.data
-        for number, (function, groups, _) in enumerate(self.dispatches):
+        for number, (function, groups, *_) in enumerate(self.dispatches):
             shape = groups, 1, 1, function.threads, 1, 1, function.shared_bytes
             _call(driver.cuLaunchKernel, function.handle, *shape, stream, first + 24 * number, 0)
 

@@ -24,6 +24,7 @@ class Dispatch(NamedTuple):
     function: Any  # What `Gpu.load` gave.
     groups: int
     parameters: tuple[int, int, int]
+    record: Any = ()  # The words at its first parameter, which the host keeps up to date.
 
 
 class Allocation:

@@ -9,7 +9,8 @@ from opweave.devices import parse_device
 from opweave.errors import DeviceError
 from opweave.runtime.gpu.device import Gpu
 
-APIS = ("cuda", "vulkan")  # In order of choice, for a device that is only said to be a GPU.
+# In order of choice, for a device that is only said to be a GPU.
+APIS = ("cuda", "vulkan", "opencl")
 
 _opening = threading.Lock()
 

@@ -17,7 +17,8 @@ from opweave.runtime.cpython import capsule_pointer
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.resident import Resident
 
-CPU, CUDA, VULKAN = 1, 2, 7
+CPU, CUDA = 1, 2
+_DEVICE_TYPES = {"cuda": CUDA, "opencl": 4, "vulkan": 7}
 _UNSIGNED, _BFLOAT = 1, 4
 _DEFAULT_STREAM = 1
 
@@ -39,7 +40,7 @@ def _head(capsule: Any) -> _Head:
 
 
 def device_of(tensor: Resident) -> tuple[int, int]:
-    return CUDA if tensor.gpu.target.api == "cuda" else VULKAN, tensor.gpu.number
+    return _DEVICE_TYPES[tensor.gpu.target.api], tensor.gpu.number
 
 
 class _Loan:

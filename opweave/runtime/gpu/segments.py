@@ -43,6 +43,7 @@ class Shape(NamedTuple):
 @dataclass
 class _Recording:
     table: Allocation
+    words: Words  # The host's copy of the table.
     replay: Callable[[], None]
     contents: bytes = b""
 
@@ -118,13 +119,14 @@ class Segment:
             name: [(function, *next(each)) for function in loaded.functions]
             for name, loaded in self._kernels.items()
         }
+        words, status = np.zeros(len(self._picks), np.int64), self._gpu.status.address
         dispatches = [
-            Dispatch(function, groups, (table.address + 8 * record, self._gpu.status.address, turn))
+            Dispatch(function, groups, (table.address + 8 * record, status, turn), words[record:])
             for launch, record in zip(self.launches, self._records, strict=True)
             for function, groups, rounds in phases[launch.kernel]
             for turn in range(rounds if groups else 0)
         ]
-        return _Recording(table, self._gpu.record(dispatches))
+        return _Recording(table, words, self._gpu.record(dispatches))
 
     def run(self, shape: Shape, addresses: Words) -> None:
         """Queues the launches. `addresses` has one for each memory, and then that of scratch."""
@@ -133,6 +135,7 @@ class Segment:
             table = np.concatenate((addresses, shape.words))[self._picks]
             if (contents := table.tobytes()) != recording.contents:
                 recording.contents = b""  # Unknown, if Ctrl-C comes during the upload.
+                recording.words[:] = table
                 self._gpu.upload(recording.table.address, table)
                 recording.contents = contents
             recording.replay()

@@ -262,7 +262,7 @@ class Vulkan(Gpu):
     def submission(self, dispatches: Sequence[Dispatch]) -> Callable[[], float]:
         commands = self._commands()
         vk.vkBeginCommandBuffer(commands, vk.VkCommandBufferBeginInfo())
-        for pipeline, groups, parameters in dispatches:
+        for pipeline, groups, parameters, _ in dispatches:
             vk.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
             words = vk.ffi.new("int64_t[]", parameters)
             vk.vkCmdPushConstants(commands, self._layout, _COMPUTE, 0, _PARAMETER_BYTES, words)

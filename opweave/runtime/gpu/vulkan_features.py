@@ -121,5 +121,6 @@ def create_device(instance: Any, physical: Any, family: int) -> tuple[Any, Targe
         tuple(name for name in VULKAN_FEATURES if name in found),
         matrix=_matrix_shape(instance, physical) if has_matrices else (),
         cuts_loops=is_software,
+        is_software=is_software,
     )
     return vk.vkCreateDevice(physical, info, None), target, older.maxMemoryAllocationSize, subgroups

@@ -27,7 +27,7 @@ class Native:
         if on_cpu or gpu is None or self.target is None:
             return on_cpu
         # Only a compiled probe can tell whether a Vulkan device fuses multiply-adds.
-        fuses_fma = gpu.target.api == "cuda" or gpu.model == self.gpu_model
+        fuses_fma = gpu.target.api != "vulkan" or gpu.model == self.gpu_model
         if _offers(replace(gpu.target, fuses_fma=fuses_fma), self.target):
             return ""
         return (
@@ -43,7 +43,8 @@ def _offers(found: Target, needed: Target) -> bool:
         most_threads=min(found.most_threads, needed.most_threads),
         most_groups=min(found.most_groups, needed.most_groups),
         shared_bytes=min(found.shared_bytes, needed.shared_bytes),
-        units=needed.units,  # It affects only speed.
+        units=needed.units,  # These two affect only speed.
+        is_software=needed.is_software,
         features=tuple(name for name in needed.features if name in found.features),
         # PTX runs on later architectures, except that from sm_90 it may use one's own instructions.
         architecture=min(found.architecture, needed.architecture)

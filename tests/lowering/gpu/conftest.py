@@ -11,7 +11,7 @@ from opweave.runtime import settings
 from opweave.runtime.gpu import discovery
 from opweave.runtime.gpu.discovery import open_gpu
 
-NEEDS = ("vulkan", "cuda", "ptxas", "spirv-val")
+NEEDS = ("vulkan", "cuda", "opencl", "ptxas", "spirv-val", "spirv-cross", "oclgrind", "radv")
 REQUIRED = settings.text("OPWEAVE_REQUIRE").lower().replace(",", " ").split()
 if unknown := set(REQUIRED) - set(NEEDS):
     raise pytest.UsageError(f"OPWEAVE_REQUIRE takes {', '.join(NEEDS)}, not {min(unknown)!r}")
@@ -44,7 +44,12 @@ def cuda():
     return usable("cuda")
 
 
-@pytest.fixture(params=["vulkan", "cuda"])
+@pytest.fixture
+def opencl():
+    return usable("opencl")
+
+
+@pytest.fixture(params=["vulkan", "cuda", "opencl"])
 def device(request):
     return request.getfixturevalue(request.param)
 

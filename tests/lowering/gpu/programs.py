@@ -96,6 +96,20 @@ PROGRAMS = {
         lambda x: (ops.cumsum(x, 0, False, True), ops.cumsum(x, 1, True)), "f32[n, m]", NM
     ),
     "scan_long": Program(lambda x, i: (ops.cumsum(x), ops.cumsum(i)), "f32[300001] i64[3, 2500]"),
+    "scan_any_length": Program(
+        lambda x: (ops.cumsum(x, 0), ops.cumsum(x.T * 2, 1, True, True)),
+        "f32[n, 9]",
+        sizes(n=[256, 257, 8193]),
+    ),
+    "selection": Program(
+        lambda x, y: (*ops.top_k(x, 5), *ops.top_k(y, 2)), "i32[3, 9001] f32[37, 8]"
+    ),
+    "selection_any_length": Program(
+        lambda x: ops.top_k(x, 3), "i64[m, n]", sizes(m=[2, 0, 1, 2], n=[3, 9, 8192, 8193])
+    ),
+    "factorizations": Program(
+        lambda a: ops.solve(a + 20 * np.eye(40, dtype=np.float32), a[..., :2]), "f32[3, 40, 40]"
+    ),
     "sort": Program(lambda x: ops.top_k(x, 900), "i32[3, 1000]"),
     "sort_symbolic": Program(ops.argsort, "f32[n]", sizes(n=[129, 128, 1, 0, 3000])),
     "scatter": Program(lambda x, y, i: ops.scatter(x, y, i, 0), "f32[7, 5] f32[90, 5] i64[90, 5]"),

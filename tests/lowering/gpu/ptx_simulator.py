@@ -1,8 +1,8 @@
 """Runs a PTX kernel on NumPy arrays, by the meanings that the PTX manual gives.
 
-It checks indexing, fragment layouts and the waits on asynchronous work: a copy lands and a
-warpgroup's product reads its operands only when they are waited for. Threads run in step, so it
-finds no missing barrier, and it says nothing of a real GPU.
+It checks indexing, alignment, fragment layouts, races in shared memory and the waits on
+asynchronous work: a copy lands and a warpgroup's product reads its operands only when they are
+waited for. It says nothing of a real GPU's speed.
 """
 
 import functools
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from ptx_arithmetic import TYPES, bits_of, compute, typed
+from ptx_races import SEVERAL, Races
 
 COLLECTIVE = ("bar", "shfl", "ldmatrix", "mma", "wgmma")
 DONE = 2**30
@@ -48,6 +49,7 @@ class Launch:
         self.program, self.labels = parse(ptx)
         self.memory, self.base, self.shared_bytes = memory, base, shared_bytes
         self.shared = np.full(groups * shared_bytes, 0xFF, np.uint8)  # NaN, in every float type.
+        self.races = Races(groups, shared_bytes)
         self.block, thread = np.divmod(np.arange(groups * threads, dtype=np.uint64), threads)
         self.registers = defaultdict(lambda: np.zeros_like(thread))
         self.registers |= {
@@ -105,8 +107,10 @@ class Launch:
         assert ((first >= 0) & (first + size <= limit)).all(), f"an access outside {space} memory"
         return memory, start[..., None] + np.arange(size)
 
-    def read(self, space, address, dtype, count=1, block=None):
+    def read(self, space, address, dtype, count=1, block=None, threads=SEVERAL):
         memory, where = self.locate(space, address, count * dtype.itemsize, block)
+        if space == "shared":
+            self.races.read(where, threads)
         return memory[where].view(dtype)
 
     def _ld(self, parts, targets, source):
@@ -114,7 +118,9 @@ class Launch:
             number, offset = re.search(r"_(\d)(?:\+(\d))?]", source).groups(0)
             return self.set(targets, self.parameters[int(number)] >> 8 * int(offset))
         targets = np.atleast_1d(targets)
-        found = self.read(parts[0], self.address(source), TYPES[parts[-1]], len(targets))
+        found = self.read(
+            parts[0], self.address(source), TYPES[parts[-1]], len(targets), threads=self.active
+        )
         for target, values in zip(targets, found.T, strict=True):
             self.set(target, bits_of(values))
 
@@ -123,6 +129,8 @@ class Launch:
             [typed(self.get(x), TYPES[parts[-1]]) for x in np.atleast_1d(sources)], -1
         )
         memory, where = self.locate(parts[0], self.address(target), values.view("u1").shape[-1])
+        if parts[0] == "shared":
+            self.races.write(where, self.active)
         memory[where] = values.view("u1")
 
     def _atom(self, parts, result, target, *sources):
@@ -150,6 +158,7 @@ class Launch:
     def _bar(self, parts, number):
         counts = np.bincount(self.block[self.active].astype(int))
         assert set(counts) <= {0, self.threads}, "only some of a block's threads reach a barrier"
+        self.races.barrier(np.flatnonzero(counts))
 
     def _fence(self, parts):
         pass
@@ -177,8 +186,13 @@ class Launch:
             data = self.read("global", self.address(source), TYPES["u8"], 16)
             data *= np.arange(16) < (self.get(size) & 31)[:, None]
             memory, where = self.locate("shared", self.address(target), 16)
-            memory[where] = 0xFF
-            self.pending["cp"][-1].append(lambda: memory.__setitem__(where, data))
+
+            def write(values, threads=self.active):
+                self.races.write(where, threads)
+                memory[where] = values
+
+            write(0xFF)
+            self.pending["cp"][-1].append(functools.partial(write, data))
 
     def _ldmatrix(self, parts, targets, source):
         rows = self.read("shared", self.address(source), TYPES["u16"], 8).reshape(-1, 4, 8, 8)
@@ -228,8 +242,13 @@ class Launch:
         sides = [(self.get(x)[::128], length, flag == "1") for x, length, flag in sides]
 
         @np.errstate(all="ignore")
+        def tiles():
+            return [self._tile(*side, dtype, self.block[threads[::128]]) for side in sides]
+
+        @np.errstate(all="ignore")
         def multiply():
-            a, b = (self._tile(*side, dtype, self.block[threads[::128]]) for side in sides)
+            a, b = tiles()
             self._accumulate(sums, sums, a @ b.swapaxes(1, 2), threads)
 
+        tiles()  # It may start to read at once.
         self.pending["wgmma"][-1].append(multiply)

@@ -17,6 +17,11 @@ def test_values_on_vulkan(case, vulkan):
     checks.check_values(case, vulkan)
 
 
+@each(CASES if LONG else one_for_each_op(CASES)[::12])
+def test_values_on_opencl(case, opencl):
+    checks.check_values(case, opencl)
+
+
 @each(CASES)
 def test_values_on_cuda(case, cuda):
     checks.check_values(case, cuda)

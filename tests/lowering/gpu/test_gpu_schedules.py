@@ -6,12 +6,13 @@ import numpy as np
 import offline
 import pytest
 from effort import LONG
-from internals import launches
-from programs import LARGE, PROGRAMS
+from internals import compiled_for, launches
+from programs import LARGE, PROGRAMS, Program
 
 from opweave import dsl
 from opweave.dsl import ops
 from opweave.errors import DeviceError
+from opweave.lowering.gpu.schedules.accesses import typical
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.target import TYPICAL
 
@@ -27,14 +28,14 @@ def images(program, target):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_schedule_gives_the_cpus_results(name, device):
-    if name in SLOW_TO_COMPILE and open_gpu(device).target.cuts_loops and not LONG:
+    if name in SLOW_TO_COMPILE and open_gpu(device).target.is_software and not LONG:
         pytest.skip("a software driver takes long: set OPWEAVE_LONG_TESTS=1")
     PROGRAMS[name].check(device)
 
 
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_schedule_gives_the_cpus_results(name, device):
-    if open_gpu(device).target.cuts_loops:
+    if open_gpu(device).target.is_software:
         pytest.skip("it takes too long on a software driver")
     LARGE[name].check(device)
 
@@ -71,8 +72,27 @@ def test_older_gpus_multiply_halves_without_tensor_cores(ptxas):
 
 
 def test_a_missing_feature_is_named():
-    with pytest.raises(DeviceError, match="shaderFloat64"):
-        images(PROGRAMS["argmax"], replace(VULKAN, features=("shaderInt8",)))
+    with pytest.raises(DeviceError, match="shaderInt8"):
+        images(PROGRAMS["bytes"], replace(VULKAN, features=()))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        Program(ops.cumsum, "f32[4000000]"),
+        Program(lambda x: ops.cumsum(x, 0), "f32[200000, 16]"),
+        Program(lambda x: ops.top_k(x, 10), "f32[1, 1000000]"),
+        Program(lambda x, y, i: ops.scatter_add(x, y, i, 0), "f32[9] f32[99999] i64[99999]"),
+        Program(ops.cholesky, "f32[500, 64, 64]"),
+    ],
+    ids=["scan", "scan of columns", "selection", "scatter", "factorizations"],
+)
+def test_one_long_row_or_many_small_matrices_fill_the_device(program):
+    target = TYPICAL["sm_90"]
+    kernels = compiled_for(target, launches(program.graph("cuda"))).gpu_kernels
+    phases = [phase for kernel in kernels for phase in kernel.phases]
+    assert max(typical(x.groups) * x.threads for x in phases) >= 256 * target.units
+    assert all(x.threads > 1 or x.groups == 1 for x in phases)
 
 
 @pytest.mark.parametrize("symbolic", [False, True])

@@ -1,5 +1,7 @@
 """The values that PTX gives in a simulator, launched through the stand-in driver."""
 
+import re
+
 import numpy as np
 import pytest
 from effort import LONG
@@ -10,7 +12,16 @@ from opweave import dsl
 from opweave.dsl import ops
 
 WEIGHT = np.random.default_rng(0).normal(size=(512, 136)).astype(np.float16)
-QUICK = ["tail", "layer_norm", "columns", "sort", "scatter", "scatter_add_i8", "matmul"]
+QUICK = [
+    "tail",
+    "layer_norm",
+    "columns",
+    "sort",
+    "selection",
+    "scatter",
+    "scatter_add_i8",
+    "matmul",
+]
 QUICK_TENSOR_CORES = ["smallest", "wide", "unaligned", "convolution", "attention"]
 
 # Each with a count of multiprocessors at which the compiler picks another tile.
@@ -43,6 +54,34 @@ def test_a_clamp_of_integers_that_is_one_instruction(driver, simulated):
     x = np.arange(-3, 9, dtype=np.int32)
     np.testing.assert_array_equal(dsl.graph(ops.relu6, device=simulated)(x), x.clip(0, 6))
     assert "min.relu.s32" in driver.launches[0].function.ptx
+
+
+@pytest.mark.parametrize("name", ["matmul", "sort"])
+def test_the_simulator_finds_a_missing_barrier(name, driver):
+    def without_barriers(launch):
+        launch.function.ptx = re.sub(r"bar\.sync.*", "", launch.function.ptx)
+        driver.simulate(launch)
+
+    driver.on_launch = without_barriers
+    with pytest.raises(AssertionError, match="a race"):
+        PROGRAMS[name].check("cuda")
+
+
+def test_the_simulator_refuses_a_misaligned_load(driver):
+    def askew(launch):
+        launch.record += 4
+        driver.simulate(launch)
+
+    driver.on_launch = askew
+    with pytest.raises(AssertionError, match="misaligned"):
+        PROGRAMS["vectors"].check("cuda")
+
+
+def test_64_bits_are_moved_whole(driver, simulated):
+    x = np.arange(3)
+    np.testing.assert_array_equal(dsl.graph(lambda x: x[::-1] * x, device=simulated)(x), [0, 1, 0])
+    accesses = re.findall(r"(?:ld|st)\.global\S*", driver.launches[0].function.ptx)
+    assert accesses and all(access.endswith("64") for access in accesses)
 
 
 @pytest.mark.parametrize("major", [8, 9], ids=["mma", "wgmma"])

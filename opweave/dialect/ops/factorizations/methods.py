@@ -23,6 +23,7 @@ from opweave.errors import ShapeError
 
 MOST_UNROLLED = 4
 MOST_UNBLOCKED = 32
+MOST_UNBLOCKED_ON_GPU = 256  # In a batch. One at a time, such matrices would leave it idle.
 MOST_IN_SINGLE = 16
 LANES = 16
 FEWEST_FOR_LANES = 4
@@ -68,15 +69,17 @@ def for_each_matrix(
     if unrolls and is_known and min(operands[0].shape[-2:]) > 0 and order <= MOST_UNROLLED:
         results = _side_by_side(algorithm, Method.UNROLLED, stacks)
     else:
-        method = Method.UNBLOCKED if is_known and order <= MOST_UNBLOCKED else Method.BLOCKED
-        are_few = isinstance(count, int) and count < FEWEST_FOR_LANES
+        fills_gpu = stacks[0].device.is_gpu() and count != 1
+        most = MOST_UNBLOCKED_ON_GPU if fills_gpu else MOST_UNBLOCKED
+        method = Method.UNBLOCKED if is_known and order <= most else Method.BLOCKED
+        are_few = isinstance(count, int) and count < FEWEST_FOR_LANES and not fills_gpu
         if are_few or (is_known and method is Method.BLOCKED):
             results = _one_by_one(algorithm, method, stacks)
         elif is_known:
             results = in_lanes(algorithm, stacks)
         else:
             results = cond(
-                size(order) <= MOST_UNBLOCKED,
+                size(order) <= most,
                 None,
                 lambda: in_lanes(algorithm, stacks),
                 lambda: _one_by_one(algorithm, method, stacks),

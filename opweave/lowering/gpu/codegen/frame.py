@@ -20,9 +20,8 @@ from opweave.lowering.codegen.arithmetic import memory_type
 from opweave.lowering.codegen.builder import Reg
 from opweave.lowering.gpu.codegen.evaluator import Evaluator, width_of
 from opweave.lowering.gpu.codegen.sites import Site, below
-from opweave.lowering.gpu.targets.code import Place, resize
-from opweave.lowering.gpu.targets.cuda import CudaCode
-from opweave.lowering.gpu.targets.vulkan import VulkanCode
+from opweave.lowering.gpu.targets.apis import CODES
+from opweave.lowering.gpu.targets.code import Code, Place, resize
 from opweave.runtime import abi
 from opweave.runtime.gpu.target import WIDEST, Target
 from opweave.runtime.plan import GpuKernel, Phase
@@ -85,8 +84,8 @@ class Frame(Evaluator):
 
     def __init__(self, phases: Phases, name: str, threads: int) -> None:
         self.phases, self.target, kernel = phases, phases.target, phases.kernel
-        kind = CudaCode if self.target.api == "cuda" else VulkanCode
-        super().__init__(code := kind(phases.module, name, threads, self.target))
+        code: Code = CODES[self.target.api](phases.module, name, threads, self.target)
+        super().__init__(code)
         record, status, self.round = code.parameters
         self._status = Place(status, "i64")
         memories = [*kernel.inputs, *kernel.outputs]
@@ -95,7 +94,8 @@ class Frame(Evaluator):
             for i in range(2 + len(memories) + len(kernel.sizes))
         )
         self.atoms |= dict(zip(map(dims.Symbol.intern, kernel.sizes), words[len(memories) :]))  # noqa: B905
-        starts = [*zip(memories, words, strict=False)]
+        scratch = code.located(scratch)
+        starts = [*zip(memories, map(code.located, words), strict=False)]
         starts += [(x, scratch + self.index(at, "i64")) for x, at in phases.scratch.items()]
         self.places |= {x: Place(start, memory_type(x.dtype)) for x, start in starts}
         self.threads, self.thread = threads, self.name(code.position("thread_id"), threads)

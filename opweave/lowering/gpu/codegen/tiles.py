@@ -149,7 +149,8 @@ class MultiplyAdds(Engine):
     def multiply(self, a: Panel, b: Panel, totals: Totals) -> None:
         frame, (starts, run) = self.frame, self.own_columns(b.length)
         columns = [first + i for first in starts for i in range(run)]
-        unroll = 2 if frame.target.cuts_loops else 8
+        is_emulated = self.dtype is DType.float64 and not frame.target.has_doubles
+        unroll = 1 if is_emulated else 2 if frame.target.is_software else 8
         with frame.loop(self.depth // unroll) as trip:
             sums = [[x.get() for x in row] for row in totals]
             for step in range(unroll):

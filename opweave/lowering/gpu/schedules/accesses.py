@@ -5,24 +5,32 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from opweave import dims
 from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Loop, Memory, Scalar
 from opweave.dims import Size
+from opweave.dtypes import DType
 from opweave.kernel.loops import stride
 from opweave.kernel.stages import Stage, extent_of
 from opweave.kernel.steps import is_multiple
-from opweave.lowering.schedules import assumed, power_of_two
+from opweave.lowering.schedules import power_of_two
 from opweave.runtime.gpu.target import WIDEST, Target
 
 TYPICAL_DIM = 512
 MOST_NODES = 1024  # That a thread's unrolled elements add up to, which bounds the compile time.
+EMULATION = 100  # Instructions for an f64 op, on a device that has none.
 
 Access = tuple[Memory, Size]
 
 
+@functools.lru_cache(maxsize=1024)
 def typical(size: Size) -> int:
-    """A size to tune for."""
-    return assumed(size, TYPICAL_DIM)
+    """A size to tune for. A dim that is taken away, as a loop's step is, counts as small."""
+    values = dict.fromkeys(sorted(dims.symbols(size)), TYPICAL_DIM)
+    for name in values:
+        if int(dims.bind(size, values | {name: 1})) > int(dims.bind(size, values)):
+            values[name] = 1
+    return max(int(dims.bind(size, values)), 1)
 
 
 def loads_of(value: Scalar) -> list[Access]:
@@ -71,10 +79,9 @@ def whole_run(accesses: Sequence[Access], loop: Loop, most: int) -> int:
 def most_sites(stages: Sequence[Stage], target: Target) -> int:
     """How many elements a thread may work on side by side: a power of two."""
     nodes = {node for stage in stages for node in stage.nodes if node.loops or node.children}
-    budget = (
-        MOST_NODES // 8 if target.cuts_loops else MOST_NODES
-    )  # A software driver compiles slowly.
-    return power_of_two(budget // (len(nodes) + 1) + 1) // 2 or 1
+    budget = MOST_NODES // 8 if target.is_software else MOST_NODES  # Such drivers compile slowly.
+    emulated = 0 if target.has_doubles else sum(x.dtype is DType.float64 for x in nodes)
+    return power_of_two(budget // (len(nodes) + EMULATION * emulated + 1) + 1) // 2 or 1
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 from opweave.kernel.stages import Kernel
 from opweave.lowering.gpu.schedules.attention import AttentionTiles
 from opweave.lowering.gpu.schedules.elementwise import Elementwise, Transposed
-from opweave.lowering.gpu.schedules.ordered import MergeSort, Scan, Updates
+from opweave.lowering.gpu.schedules.ordered import MergeSort, Scan, Selection, Updates
 from opweave.lowering.gpu.schedules.products import MatrixTiles
 from opweave.lowering.gpu.schedules.rows import Rows
 from opweave.lowering.schedules import Schedule
@@ -18,7 +18,7 @@ _BY_KIND: dict[str, tuple[Any, ...]] = {
     "scan": (Scan,),
     "scatter": (Updates,),
     "sequence": (Updates,),
-    "sort": (MergeSort,),
+    "sort": (MergeSort, Selection),
     "attention": (AttentionTiles,),
 }
 

@@ -135,6 +135,6 @@ def _plain(product: Product, target: Target) -> Iterator[MatrixTiles]:
     size = max(product.a.value.dtype.size_in_bytes, 4)
     for side, threads, depth in [(128, 256, 8), (64, 256, 16), (32, 64, 16)]:
         fits = 4 * depth * (side + PADDING) * size <= target.shared_bytes
-        is_light = side < 128 or (size == 4 and not target.cuts_loops)
+        is_light = side < 128 or (size == 4 and not target.is_software)
         if side == 32 or (fits and is_light and threads <= target.most_threads):
             yield MatrixTiles("multiply-adds", side, side, threads, 2, depth if fits else 8)

@@ -97,7 +97,7 @@ def best_rows(kernel: Kernel, target: Target, length: int) -> Rows:
     passes = sum(bool(step.loops) for step in steps_of(kernel.stages, outer))
     fewest_slots = min(power_of_two(slots), max(16 // rows, 4)) if by_column else 1
     widest = min(target.most_threads, 512 if by_column else 1024) // fewest_slots
-    lanes = 1 if by_column else min(power_of_two(runs) // 2 or 1, target.subgroup)
+    lanes = 1 if by_column else min(power_of_two(runs) // 2 or 1, target.neighbours)
     while lanes < widest and (
         runs > lanes * MOST_TRIPS
         or (passes > 1 and runs * run * rows > lanes * KEPT // (2 if lanes < THREADS else 1))

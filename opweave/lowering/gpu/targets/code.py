@@ -1,14 +1,17 @@
-"""One `gpu.func` under construction. The two targets differ in how they reach memory."""
+"""One `gpu.func` under construction. The APIs differ in how they reach memory."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
+from opweave.dialect.text.scalars import PREDICATES
+from opweave.dtypes import DType
 from opweave.lowering.codegen.arithmetic import Arithmetic
 from opweave.lowering.codegen.builder import Reg, Word, bytes_of
+from opweave.lowering.gpu.targets import doubles
 from opweave.runtime.gpu.target import WIDEST, Target
 
 
@@ -63,6 +66,44 @@ class Code(Arithmetic, abc.ABC):
         where = ir.InsertionPoint(self.unit.regions[0].blocks.append())
         self.function = ir.Operation.create("gpu.func", attributes=attributes, regions=1, ip=where)
         super().__init__(self.function.regions[0].blocks.append(*types))
+
+    @staticmethod
+    @abc.abstractmethod
+    def images(module: Any, target: Target) -> Iterable[bytes]:
+        """What the driver loads for each `gpu.module`. Another thread may draw them."""
+
+    def carrier(self, kind: str) -> str:
+        """A type as the device has it. Without f64, such values travel as their bits."""
+        return kind if self.target.has_doubles else kind.replace("f64", "i64")
+
+    def _create(self, scope: Any, name: str, operands: Sequence[Reg], *rest: Any) -> Any:
+        if made := super()._create(scope, name, operands, self.carrier(rest[0]), *rest[1:]):
+            made.element = rest[0]
+        return made
+
+    def stack(self, count: Word, element: str = "i64", alignment: int = 8) -> Reg:
+        return super().stack(count, self.carrier(element), alignment)
+
+    def constant(self, bits: int, element: str = "i64", lanes: int = 0) -> Reg:
+        return super().constant(bits, self.carrier(element), lanes).to(element, "arith.bitcast")
+
+    def pure(
+        self, name: str, element: str, lanes: int, operands: Sequence[Reg], **attributes: Any
+    ) -> Reg:
+        if not self.target.has_doubles and "f64" in (element, *(x.element for x in operands)):
+            if name == "arith.bitcast":
+                return Reg(self, operands[0].handle, element, lanes, operands[0].scope)
+            words = [bits_of(x) if x.element == "f64" else x for x in operands]
+            if name == "arith.cmpf":
+                return doubles.compare(PREDICATES[name][attributes["predicate"].value], *words)
+            if name in doubles.OPS:
+                found = resize(doubles.OPS[name](*words), f"i{element[1:]}")
+                return found.to(element, "arith.bitcast")
+        return super().pure(name, element, lanes, operands, **attributes)
+
+    def located(self, address: Reg) -> Reg:
+        """Where an address that the runtime gave out is, for this function."""
+        return address
 
     def finish(self) -> None:
         self.effect("gpu.return", [])
@@ -125,7 +166,28 @@ class Code(Arithmetic, abc.ABC):
         """An array that the workgroup shares."""
         start = -(-self.shared_bytes // alignment) * alignment
         self.shared_bytes = start + count * bytes_of(element)
-        return Place(self._shared(element, count, start), element, is_shared=True)
+        return Place(self._shared(self.carrier(element), count, start), element, is_shared=True)
+
+    # Drivers may flush f16's subnormals and round toward zero, so these convert by hand.
+    def from_half(self, bits: Reg, dtype: DType) -> Reg:
+        if dtype is DType.bfloat16:
+            return super().from_half(bits, dtype)
+        wide = bits.to("i32", "arith.extui")
+        size, unit = wide & 0x7FFF, self.constant(0x33800000, "f32")  # 2 ** -24
+        tiny = bits_of(self.apply("arith.mulf", size.to("f32", "arith.sitofp"), unit))
+        bias = self.select(size >= 0x7C00, self.constant(224 << 23, "i32"), 112 << 23)
+        found = self.select(size < 0x400, tiny, (size << 13) + bias)
+        return (found | ((wide & 0x8000) << 16)).to("f32", "arith.bitcast")
+
+    def to_half(self, x: Reg, dtype: DType) -> Reg:
+        if dtype is DType.bfloat16:
+            return super().to_half(x, dtype)
+        size, half = bits_of(x) & 0x7FFFFFFF, 0x3F000000  # Adding 0.5 rounds to units of 2 ** -24.
+        tiny = self.apply("arith.addf", size.to("f32", "arith.bitcast"), self.constant(half, "f32"))
+        normal = (size - (112 << 23) + ((size >> 13) & 1) + 0xFFF) >> 13
+        found = self.select(size < 113 << 23, bits_of(tiny) - half, self.minimum(normal, 0x7C00))
+        found = self.select(size > 0x7F800000, 0x7E00, found)
+        return resize(found | ((bits_of(x) >> 16) & 0x8000), "i16")
 
     @abc.abstractmethod
     def has_atomic(self, how: str, element: str) -> bool: ...

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,15 +10,14 @@ import llvmlite.binding as llvm
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
 from opweave.dtypes import DType
+from opweave.lowering.codegen.arithmetic import Arithmetic
 from opweave.lowering.codegen.builder import Reg, Word, bytes_of
-from opweave.lowering.gpu.targets.code import Code, Place
+from opweave.lowering.gpu.targets.code import Place
+from opweave.lowering.gpu.targets.pointers import ATOMICS, SHARED, PointerCode
 from opweave.runtime.gpu.target import Target
 
-_GLOBAL, _SHARED = "!llvm.ptr<1>", "!llvm.ptr<3>"
 _SHARED_NAME = "workgroup_memory"
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "f32": "f"}
-_ATOMICS = {"arith.addi": 1, "arith.maxsi": 7, "arith.addf": 11}  # LLVM's `AtomicBinOp`.
-_MONOTONIC = 2  # LLVM's `AtomicOrdering`.
 _INTRINSICS = {"math.absf": "fabs"}
 # The PTX version that each architecture came with, or 7.0. A later GPU runs an earlier one's PTX.
 _VERSIONS = {70: 70, 75: 70, 80: 70, 90: 80}
@@ -28,10 +27,16 @@ _TO_NVVM = (
 )
 
 
-class CudaCode(Code):
+class CudaCode(PointerCode):
     def __init__(self, module: Any, name: str, threads: int, target: Target) -> None:
         super().__init__(module, name, threads, target, ["i64"] * 3)
         self.parameters = self.args
+
+    @staticmethod
+    def images(module: Any, target: Target) -> Iterable[bytes]:
+        to_nvvm(module)
+        texts = [*map(mlir.to_llvm_ir, module.body.operations)]
+        return (to_ptx(text, target) for text in texts)
 
     def assembly(
         self, text: str, inputs: Sequence[Reg] = (), results: Sequence[str] = (), tied: bool = False
@@ -54,13 +59,7 @@ class CudaCode(Code):
             constraints=ir.StringAttr.get(",".join([*constraints, "~{memory}"])),
             has_side_effects=ir.UnitAttr.get(),
         )
-        return self._fields(made, results) if several else [made] * len(results)
-
-    def _fields(self, struct: Reg, elements: Sequence[str]) -> list[Reg]:
-        return [
-            self.effect("llvm.extractvalue", [struct], x, position=ir.DenseI64ArrayAttr.get([i]))
-            for i, x in enumerate(elements)
-        ]
+        return [self.field(made, i, x) if several else made for i, x in enumerate(results)]
 
     def math(self, name: str, *operands: Reg) -> Reg:
         # As `math` ops they would become calls to libdevice, which only the toolkit has.
@@ -75,10 +74,12 @@ class CudaCode(Code):
     def multiply_add(self, a: Reg, b: Reg, total: Reg) -> Reg:
         return self.math("math.fma", a, b, total) if total.element[0] == "f" else a * b + total
 
+    from_half = Arithmetic.from_half
+
     def to_half(self, x: Reg, dtype: DType) -> Reg:
         if dtype is DType.bfloat16 and self.target.architecture >= 80:
             return x.to("bf16", "arith.truncf").to("i16", "arith.bitcast")
-        return super().to_half(x, dtype)
+        return Arithmetic.to_half(self, x, dtype)
 
     def _shared(self, element: str, count: int, start: int) -> Reg:
         """A byte offset in the one array whose size each launch gives."""
@@ -96,7 +97,7 @@ class CudaCode(Code):
         where = ir.InsertionPoint(self.function)
         ir.Operation.create("llvm.mlir.global", attributes=attributes, regions=1, ip=where)
         name = ir.FlatSymbolRefAttr.get(_SHARED_NAME)
-        pointer = self.pure("llvm.mlir.addressof", _SHARED, 0, [], global_name=name)
+        pointer = self.pure("llvm.mlir.addressof", SHARED, 0, [], global_name=name)
         return self.pure("llvm.ptrtoint", "i32", 0, [pointer])
 
     def address(self, place: Place, index: Word, fixed: int = 0) -> Reg:
@@ -105,28 +106,8 @@ class CudaCode(Code):
         size = bytes_of(place.element)
         return self._workgroup_memory + place.start + index * size + fixed * size
 
-    def _pointer(self, address: Reg) -> Reg:
-        return address.to(_SHARED if address.element == "i32" else _GLOBAL, "llvm.inttoptr")
-
-    def _load(self, place: Place, index: Word, fixed: int, word: str, lanes: int) -> Reg:
-        pointer = self._pointer(self.address(place, index, fixed))
-        return self.effect("llvm.load", [pointer], word, lanes)
-
-    def _store(self, place: Place, index: Word, fixed: int, value: Reg) -> None:
-        self.effect("llvm.store", [value, self._pointer(self.address(place, index, fixed))])
-
     def has_atomic(self, how: str, element: str) -> bool:
-        return how in _ATOMICS and bytes_of(element) >= 4
-
-    def atomic(self, how: str, address: Reg, value: Reg) -> None:
-        self.effect(
-            "llvm.atomicrmw",
-            [self._pointer(address), value],
-            value.element,
-            bin_op=mlir.integer(_ATOMICS[how]),
-            ordering=mlir.integer(_MONOTONIC),
-            syncscope=ir.StringAttr.get("device"),
-        )
+        return how in ATOMICS and bytes_of(element) >= 4
 
     def compare_exchange(self, address: Reg, expected: Reg, new: Reg) -> Reg:
         text = f"atom.global.cas.b{new.element[1:]} $0, [$1], $2, $3;"

@@ -28,5 +28,4 @@ def _fuses(gpu: Gpu, dtype: type[np.floating]) -> bool:
 
 
 def fuses_fma(gpu: Gpu) -> bool:
-    has_doubles = "shaderFloat64" in gpu.target.features
-    return _fuses(gpu, np.float32) and (not has_doubles or _fuses(gpu, np.float64))
+    return _fuses(gpu, np.float32) and (not gpu.target.has_doubles or _fuses(gpu, np.float64))

@@ -2,12 +2,11 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
-from opweave.dtypes import DType
 from opweave.lowering.codegen.builder import Reg, Variable, Word, bytes_of, vector_of
 from opweave.lowering.gpu.targets import spirv
 from opweave.lowering.gpu.targets.code import Code, Place, bits_of, resize
@@ -47,8 +46,13 @@ class VulkanCode(Code):
         numbers = (self.constant(i, "i32").to("index", "arith.index_cast") for i in range(3))
         self.parameters = [self.effect("memref.load", [self.args[0], i], "i64") for i in numbers]
 
+    @staticmethod
+    def images(module: Any, target: Target) -> Iterable[bytes]:
+        spirv.to_spirv(module)
+        return spirv.to_binaries(module)
+
     def _create(self, scope: Any, name: str, operands: Sequence[Reg], *rest: Any) -> Any:
-        self._elements.add(rest[0])
+        self._elements.add(self.carrier(rest[0]))
         return super()._create(scope, name, operands, *rest)
 
     def pure(
@@ -164,6 +168,8 @@ class VulkanCode(Code):
 
     def math(self, name: str, *operands: Reg) -> Reg:
         x = operands[0]
+        if self.carrier(x.element) != x.element:
+            return self.apply(name, *operands)
         if name == "math.copysign":
             # Not as `(a & ~sign) | (b & sign)`: on AVX-512, Mesa 22.3 can invert the second mask.
             sign, bits = 1 << int(x.element[1:]) - 1, bits_of(x)
@@ -185,7 +191,7 @@ class VulkanCode(Code):
 
     def _exact_fma(self, a: Reg, b: Reg, c: Reg) -> Reg:
         """Elementary functions rely on the low bits of a product."""
-        if a.element == "f32" and "shaderFloat64" in self.target.features:
+        if a.element == "f32" and self.target.has_doubles:
             a, b, c = (x.to("f64", "arith.extf") for x in (a, b, c))
             return self.apply("arith.addf", self.apply("arith.mulf", a, b), c).to(
                 "f32", "arith.truncf"
@@ -210,27 +216,6 @@ class VulkanCode(Code):
         error = add(add(subtract(product, subtract(rounded, taken)), subtract(c, taken)), error)
         is_exact = self.compare("arith.cmpf", "ueq", error, self.constant(0, a.element))
         return self.select(is_exact, rounded, add(rounded, error))
-
-    # Drivers may flush f16's subnormals and round toward zero, so these convert by hand.
-    def from_half(self, bits: Reg, dtype: DType) -> Reg:
-        if dtype is DType.bfloat16:
-            return super().from_half(bits, dtype)
-        wide = bits.to("i32", "arith.extui")
-        size, unit = wide & 0x7FFF, self.constant(0x33800000, "f32")  # 2 ** -24
-        tiny = bits_of(self.apply("arith.mulf", size.to("f32", "arith.sitofp"), unit))
-        bias = self.select(size >= 0x7C00, self.constant(224 << 23, "i32"), 112 << 23)
-        found = self.select(size < 0x400, tiny, (size << 13) + bias)
-        return (found | ((wide & 0x8000) << 16)).to("f32", "arith.bitcast")
-
-    def to_half(self, x: Reg, dtype: DType) -> Reg:
-        if dtype is DType.bfloat16:
-            return super().to_half(x, dtype)
-        size, half = bits_of(x) & 0x7FFFFFFF, 0x3F000000  # Adding 0.5 rounds to units of 2 ** -24.
-        tiny = self.apply("arith.addf", size.to("f32", "arith.bitcast"), self.constant(half, "f32"))
-        normal = (size - (112 << 23) + ((size >> 13) & 1) + 0xFFF) >> 13
-        found = self.select(size < 113 << 23, bits_of(tiny) - half, self.minimum(normal, 0x7C00))
-        found = self.select(size > 0x7F800000, 0x7E00, found)
-        return resize(found | ((bits_of(x) >> 16) & 0x8000), "i16")
 
 
 def _is_zero(attributes: Mapping[str, Any]) -> bool:
