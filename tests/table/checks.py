@@ -57,6 +57,14 @@ def check_values(case, device="cpu", passes=()):
         _assert_match(case, "value", run(*arrays), case.expected(arrays))
 
 
+def check_values_by(run, case):
+    """`run(graph, *args)` gives the outputs, then the final contents of each buffer."""
+    graph = _graph(case, case.build, case.inputs)
+    for arrays in case.samples():
+        found = run(graph, *_arguments(case.inputs, arrays))
+        _assert_match(case, "value", found, case.expected(arrays))
+
+
 def launches_of(case, device):
     graph = _graph(case, case.build, case.inputs, device)
     return launches(graph, *_arguments(case.inputs, case.samples()[0]))

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils.checkpoint import CheckpointPolicy
 
 from opweave.frontends.pytorch.flow import base_of, example_of, is_elementwise, is_random, is_view
+from opweave.frontends.pytorch.fused_attention import drop_statistics
 from opweave.frontends.pytorch.lowerings import LOWERINGS
 from opweave.frontends.pytorch.tensors import DTYPES, inverse, memory_order
 
@@ -27,10 +28,7 @@ _SAME_AXES = (aten.alias, aten.detach, aten.slice, aten.split, aten.split_with_s
 
 
 def split_joint(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    # Attention's derivative works its own statistics out, so the forward graph need not.
-    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    for node in joint.graph.find_nodes(op="call_function", target=backward):
-        node.update_arg(5, None)
+    drop_statistics(joint.graph)
     # A checkpoint could draw the same random numbers again only through PyTorch's own generator.
     for node in filter(is_random, joint.graph.nodes):
         for kept in (node, *(user for user in node.users if user.target is operator.getitem)):

@@ -14,7 +14,6 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opweave.frontends.pytorch import caching, memory, reports
 from opweave.frontends.pytorch.activations import split_joint
@@ -24,6 +23,7 @@ from opweave.frontends.pytorch.entry import Entry
 from opweave.frontends.pytorch.flow import source_of, spelled
 from opweave.frontends.pytorch.footprint import Footprint
 from opweave.frontends.pytorch.frozen import Frozen
+from opweave.frontends.pytorch.fused_attention import unfused_with_dropout
 from opweave.frontends.pytorch.layouts import Layouts
 from opweave.frontends.pytorch.options import Options
 from opweave.frontends.pytorch.program import Program, Trace, tracing
@@ -111,8 +111,8 @@ def _compile(module: GraphModule, inputs: Sequence[Any], trace: Trace) -> Callab
         stack.enter_context(looped_layers())
         if trace.tag:
             stack.enter_context(caching.under_tag(trace.tag))
-        if _cuda_device(inputs):  # PyTorch's fused attention for CUDA has no lowering.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if _cuda_device(inputs):
+            stack.enter_context(unfused_with_dropout())
         return compile_graphs(module, inputs)  # type: ignore[no-any-return]
 
 

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from opweave.errors import Source
 from opweave.frontends.pytorch import sizes
+from opweave.frontends.pytorch.fused_attention import has_no_dropout
 
 aten = torch.ops.aten
 
@@ -67,9 +68,9 @@ def base_of(node: Node) -> Node:
 
 
 def is_random(node: Node) -> bool:
-    """Attention is tagged as random for its dropout, which a fused form on the CPU never has."""
+    """Attention is tagged as random even if it has no dropout."""
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_seeded and "flash_attention_for_cpu" not in str(node.target)
+    return is_seeded and not has_no_dropout(node)
 
 
 def is_elementwise(node: Node) -> bool:

@@ -138,8 +138,8 @@ class Region:
                 args.append(self._argument(tensor))
                 continue
             by_name[self.stores[port.name]] = by_name[port.name]
-            if self.device == "cpu" and tensors.is_shareable(tensor):
-                args.append(dsl.Buffer.sharing(tensors.to_array(tensor)))
+            if (shared := tensors.as_buffer(tensor, self.device)) is not None:
+                args.append(shared)
             else:
                 args.append(dsl.Buffer(self._argument(tensor), self.device))
                 staged.append((tensor, args[-1]))

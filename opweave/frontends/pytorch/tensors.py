@@ -8,7 +8,11 @@ import torch
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from opweave import dsl
+from opweave.devices import parse_device
 from opweave.dsl import DType
+from opweave.runtime.gpu import dlpack
+from opweave.runtime.gpu.target import WIDEST
+from opweave.runtime.memory.array import wrap
 
 DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 _CPU, _DLPACK_CUDA = torch.device("cpu"), torch.utils.dlpack.DLDeviceType.kDLCUDA
@@ -33,10 +37,14 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(order.index(axis) for axis in range(len(order)))
 
 
+def _is_as_stored(tensor: Any) -> bool:
+    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+    return bool(tensor.is_contiguous() and not is_lazy)
+
+
 def is_shareable(tensor: Any) -> bool:
     """Whether `to_array` gives the tensor's own memory, in row-major order."""
-    is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
-    return bool(tensor.is_cpu and tensor.is_contiguous() and not is_lazy)
+    return bool(tensor.is_cpu and _is_as_stored(tensor))
 
 
 def to_array(tensor: Any) -> Any:
@@ -44,6 +52,19 @@ def to_array(tensor: Any) -> Any:
     if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's.
         return to_array(tensor.resolve_neg().view(torch.int16)).view(DType.bfloat16.to_numpy())
     return tensor.numpy(force=True)
+
+
+def as_buffer(tensor: Any, device: str) -> dsl.Buffer | None:
+    """The tensor's own memory, if a graph on `device` can write it."""
+    if not tensor.is_cuda:
+        is_ours = device == "cpu" and is_shareable(tensor)
+        return dsl.Buffer.sharing(to_array(tensor)) if is_ours else None
+    is_there = parse_device(device) == ("cuda", tensor.__dlpack_device__()[1])
+    if not (is_there and _is_as_stored(tensor)) or tensor.is_complex():
+        return None
+    # `borrow` would copy any other.
+    is_aligned = tensor.numel() and tensor.data_ptr() % WIDEST == 0
+    return wrap(dsl.Buffer, dlpack.borrow(tensor)) if is_aligned else None
 
 
 def to_tensor(result: dsl.Array | dsl.Buffer, dtype: Any, device: Any) -> Any:

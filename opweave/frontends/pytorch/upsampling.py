@@ -48,7 +48,7 @@ def _declined(*args: Any, **kwargs: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _kernels(op: Any, changes: dict[Any, Callable[..., Any] | None]) -> Iterator[None]:
+def with_kernels(op: Any, changes: dict[Any, Callable[..., Any] | None]) -> Iterator[None]:
     """Replaces some of an op's Python kernels for a while. None removes one."""
 
     def install(kernels: dict[Any, Any]) -> None:
@@ -72,7 +72,7 @@ def whole_upsampling() -> Iterator[None]:
             whole = op.overloadpacket.default
             backward = getattr(aten, f"{op.overloadpacket.__name__}_backward").default
             declined = _declined if composite in whole.py_kernels else None
-            stack.enter_context(_kernels(op, {autograd: with_sizes, composite: with_sizes}))
-            stack.enter_context(_kernels(whole, {autograd: None, composite: declined}))
-            stack.enter_context(_kernels(backward, {DispatchKey.Meta: _gradient_like}))
+            stack.enter_context(with_kernels(op, {autograd: with_sizes, composite: with_sizes}))
+            stack.enter_context(with_kernels(whole, {autograd: None, composite: declined}))
+            stack.enter_context(with_kernels(backward, {DispatchKey.Meta: _gradient_like}))
         yield

@@ -12,6 +12,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from opweave.runtime.cpu import arm
+
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 llvm.initialize_native_asmparser()
@@ -41,11 +43,10 @@ class Machine:
     @staticmethod
     @functools.cache
     def host() -> Machine:
-        return Machine(
-            llvm.get_process_triple(),
-            llvm.get_host_cpu_name(),
-            llvm.get_host_cpu_features().flatten(),
-        )
+        triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+        if llvm.get_triple_parts(triple).Arch == "aarch64":
+            features.update(arm.host_extensions())
+        return Machine(triple, llvm.get_host_cpu_name(), features.flatten())
 
     @property
     def is_x86(self) -> bool:

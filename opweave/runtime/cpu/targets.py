@@ -12,10 +12,12 @@ _X86_LEVELS = {
     "x86-64-v3": "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+movbe,+xsave",
     "x86-64-v4": "+avx512bw,+avx512cd,+avx512dq,+avx512f,+avx512vl",
 }
+_ARM_LEVELS = {"aarch64": "+neon", "aarch64-dotprod": "+dotprod", "aarch64-i8mm": "+i8mm"}
 TARGETS = {
-    level: Machine("x86_64-unknown-linux-gnu", level, ",".join([*_X86_LEVELS.values()][:count]))
-    for count, level in enumerate(_X86_LEVELS, 1)
-} | {"aarch64": Machine("aarch64-unknown-linux-gnu", "generic", "+neon")}
+    level: Machine(f"{arch}-unknown-linux-gnu", cpu or level, ",".join([*levels.values()][:count]))
+    for arch, cpu, levels in [("x86_64", "", _X86_LEVELS), ("aarch64", "generic", _ARM_LEVELS)]
+    for count, level in enumerate(levels, 1)
+}
 
 
 def named(target: str) -> Machine:

@@ -5,6 +5,7 @@ the element type are written here, so no deleter has to call back into Python.
 """
 
 import ctypes
+import sys
 import weakref
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ from opweave.errors import ArgumentError
 from opweave.runtime.cpython import capsule_pointer
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.resident import Resident
+from opweave.runtime.gpu.target import WIDEST
 
 CPU, CUDA = 1, 2
 _DEVICE_TYPES = {"cuda": CUDA, "opencl": 4, "vulkan": 7}
@@ -94,10 +96,16 @@ def is_on_cuda(tensor: Any) -> bool:
     return hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] == CUDA
 
 
+def _capsule(tensor: Any) -> Any:
+    if not (torch := sys.modules.get("torch")) or not isinstance(tensor, torch.Tensor):
+        return tensor.__dlpack__(stream=_DEFAULT_STREAM)
+    with torch.cuda.device(tensor.__dlpack_device__()[1]):  # It exports only from the current one.
+        return tensor.detach().contiguous().__dlpack__(stream=_DEFAULT_STREAM)
+
+
 def borrow(tensor: Any) -> Resident:
     """Another library's CUDA tensor. It is copied only if it is strided or misaligned."""
-    tensor = tensor.detach().contiguous() if hasattr(tensor, "detach") else tensor
-    capsule = tensor.__dlpack__(stream=_DEFAULT_STREAM)
+    capsule = _capsule(tensor)
     head = _head(capsule)
     gpu, is_bfloat = open_gpu(f"cuda:{head.device_id}"), head.code == _BFLOAT
     original = head.device_type, head.code
@@ -108,7 +116,7 @@ def borrow(tensor: Any) -> Resident:
         raise ArgumentError("a CUDA tensor must be row-major", "Make a contiguous copy of it.")
     dtype = DType.bfloat16 if is_bfloat else DType.from_numpy(view.dtype)
     made = Resident(gpu, view, view.ctypes.data, dtype.to_numpy(), view.shape)
-    if made.address % 16 or not made.size:
+    if made.address % WIDEST or not made.size:
         made = made.copy()
         with gpu:
             gpu.synchronize()

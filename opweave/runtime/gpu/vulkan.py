@@ -16,7 +16,7 @@ import vulkan as vk
 
 from opweave.errors import DeviceError
 from opweave.runtime.gpu.device import Dispatch, Gpu
-from opweave.runtime.gpu.vulkan_features import VERSION, create_device
+from opweave.runtime.gpu.vulkan_features import VERSION, Subgroups, create_device
 from opweave.runtime.plan import Phase
 
 STAGING_BYTES = 2**24
@@ -81,10 +81,36 @@ class _Pipeline:
     handle: Any
 
 
+def _create(device: Any, kind: str, **fields: Any) -> Any:
+    info = getattr(vk, f"Vk{kind}CreateInfo")(**fields)
+    return getattr(vk, f"vkCreate{kind}")(device, info, None)
+
+
 def _address_of(device: Any, buffer: Any) -> int:
     which = vk.VkBufferDeviceAddressInfo(buffer=buffer)
     # Not the package's wrapper, which drops the result.
     return int(vk.lib.vkGetBufferDeviceAddress(device, vk.ffi.addressof(which)))
+
+
+class Pipelines:
+    """Compiles shaders, all with one layout."""
+
+    def __init__(self, device: Any, subgroups: Subgroups) -> None:
+        self._device, self._subgroups = device, subgroups
+        constants = vk.VkPushConstantRange(_COMPUTE, 0, _PARAMETER_BYTES)
+        self.layout = _create(device, "PipelineLayout", pPushConstantRanges=[constants])
+
+    def compile(self, phase: Phase) -> Any:
+        device = self._device
+        with _explained(f"compile {phase.name}"):
+            shader = _create(device, "ShaderModule", codeSize=len(phase.image), pCode=phase.image)
+            stage = vk.VkPipelineShaderStageCreateInfo(
+                stage=_COMPUTE, module=shader, pName=phase.name, **self._subgroups.of(phase.threads)
+            )
+            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self.layout)
+            handle = vk.vkCreateComputePipelines(device, vk.VK_NULL_HANDLE, 1, [info], None)[0]
+        vk.vkDestroyShaderModule(device, shader, None)
+        return handle
 
 
 class _Recording:
@@ -121,14 +147,15 @@ class Vulkan(Gpu):
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical)
         family = next(i for i, f in enumerate(families) if f.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         with _explained("open the device"):
-            self._device, target, self._largest, self._subgroups = create_device(
+            self._device, target, self._largest, subgroups = create_device(
                 instance, physical, family
             )
             self._queue = vk.vkGetDeviceQueue(self._device, family, 0)
             resettable = vk.VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT
-            self._pool = self._create("CommandPool", queueFamilyIndex=family, flags=resettable)
-            constants = vk.VkPushConstantRange(_COMPUTE, 0, _PARAMETER_BYTES)
-            self._layout = self._create("PipelineLayout", pPushConstantRanges=[constants])
+            self._pool = _create(
+                self._device, "CommandPool", queueFamilyIndex=family, flags=resettable
+            )
+            self._pipelines = Pipelines(self._device, subgroups)
             self._memory_kinds = vk.vkGetPhysicalDeviceMemoryProperties(physical)
             self._blocks: list[_Block] = []  # By address.
             self._staging = self._block(
@@ -141,12 +168,8 @@ class Vulkan(Gpu):
         model = vk.vkGetPhysicalDeviceProperties(physical).deviceName
         super().__init__("vulkan", number, model, target)
 
-    def _create(self, kind: str, **fields: Any) -> Any:
-        info = getattr(vk, f"Vk{kind}CreateInfo")(**fields)
-        return getattr(vk, f"vkCreate{kind}")(self._device, info, None)
-
     def _block(self, size: int, needed: int, preferred: int = 0) -> _Block:
-        buffer = self._create("Buffer", size=size, usage=_USAGE)
+        buffer = _create(self._device, "Buffer", size=size, usage=_USAGE)
         needs, kinds = vk.vkGetBufferMemoryRequirements(self._device, buffer), self._memory_kinds
         kind = next(
             i
@@ -241,15 +264,7 @@ class Vulkan(Gpu):
             self._transfer(target, source, count)
 
     def load(self, phase: Phase) -> Any:
-        device = self._device
-        with _explained(f"compile {phase.name}"):
-            shader = self._create("ShaderModule", codeSize=len(phase.image), pCode=phase.image)
-            stage = vk.VkPipelineShaderStageCreateInfo(
-                stage=_COMPUTE, module=shader, pName=phase.name, **self._subgroups.of(phase.threads)
-            )
-            info = vk.VkComputePipelineCreateInfo(stage=stage, layout=self._layout)
-            handle = vk.vkCreateComputePipelines(device, vk.VK_NULL_HANDLE, 1, [info], None)[0]
-        vk.vkDestroyShaderModule(device, shader, None)
+        device, handle = self._device, self._pipelines.compile(phase)
         pipeline = _Pipeline(handle)
         weakref.finalize(
             pipeline, self.chores.append, lambda: vk.vkDestroyPipeline(device, handle, None)
@@ -260,12 +275,12 @@ class Vulkan(Gpu):
         return _Recording(self, dispatches)
 
     def submission(self, dispatches: Sequence[Dispatch]) -> Callable[[], float]:
-        commands = self._commands()
+        commands, layout = self._commands(), self._pipelines.layout
         vk.vkBeginCommandBuffer(commands, vk.VkCommandBufferBeginInfo())
         for pipeline, groups, parameters, _ in dispatches:
             vk.vkCmdBindPipeline(commands, vk.VK_PIPELINE_BIND_POINT_COMPUTE, pipeline.handle)
             words = vk.ffi.new("int64_t[]", parameters)
-            vk.vkCmdPushConstants(commands, self._layout, _COMPUTE, 0, _PARAMETER_BYTES, words)
+            vk.vkCmdPushConstants(commands, layout, _COMPUTE, 0, _PARAMETER_BYTES, words)
             vk.vkCmdDispatch(commands, groups, 1, 1)
             self._barrier(commands)
         vk.vkEndCommandBuffer(commands)

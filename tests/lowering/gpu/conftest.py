@@ -1,24 +1,14 @@
-"""Devices and tools. One that is missing skips its tests, unless OPWEAVE_REQUIRE names it."""
+"""The devices and the tools of the GPU tests."""
 
 import functools
-import shutil
 
 import pytest
 import stand_in
+from needs import installed, missing
 
 from opweave.errors import DeviceError
-from opweave.runtime import settings
 from opweave.runtime.gpu import discovery
 from opweave.runtime.gpu.discovery import open_gpu
-
-NEEDS = ("vulkan", "cuda", "opencl", "ptxas", "spirv-val", "spirv-cross", "oclgrind", "radv")
-REQUIRED = settings.text("OPWEAVE_REQUIRE").lower().replace(",", " ").split()
-if unknown := set(REQUIRED) - set(NEEDS):
-    raise pytest.UsageError(f"OPWEAVE_REQUIRE takes {', '.join(NEEDS)}, not {min(unknown)!r}")
-
-
-def missing(name, reason):
-    (pytest.fail if name in REQUIRED else pytest.skip)(reason)
 
 
 def usable(api):
@@ -27,10 +17,6 @@ def usable(api):
     except DeviceError as error:
         missing(api, error.message)
     return api
-
-
-def installed(program):
-    return shutil.which(program) or missing(program, f"{program} is not on the PATH")
 
 
 @pytest.fixture

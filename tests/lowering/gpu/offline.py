@@ -9,10 +9,15 @@ from internals import compiled_for
 from opweave.runtime.gpu.target import TYPICAL
 
 
-def images(module, target):
-    """The SPIR-V or PTX of each phase of a module's kernels, for a target or its name."""
+def phases(module, target):
+    """Those of a module's kernels, for a target or its name."""
     program = compiled_for(TYPICAL.get(target, target), module)
-    return [phase.image for kernel in program.gpu_kernels for phase in kernel.phases]
+    return [phase for kernel in program.gpu_kernels for phase in kernel.phases]
+
+
+def images(module, target):
+    """The code of each phase."""
+    return [phase.image for phase in phases(module, target)]
 
 
 def assemble(ptxas, entries, effort=3):

@@ -30,7 +30,7 @@ class Driver:
 
     def __init__(self):
         self.blocks, self.calls, self.launches = {}, [], []
-        self.depth, self.captured = 0, None
+        self.depth, self.captured, self.count = 0, None, 1
         self.attributes, self.on_launch = dict(ATTRIBUTES), lambda launch: None
         self.memory, self.used = np.zeros(4 * MEMORY, np.uint8), 0
 
@@ -61,7 +61,7 @@ class Driver:
         return any(a <= address and address + count <= a + len(x) for a, x in self.blocks.items())
 
     def _cuDeviceGetCount(self):
-        return 1
+        return self.count
 
     def _cuDeviceGetName(self, length, device):
         return b"Stand-in".ljust(length, b"\0")

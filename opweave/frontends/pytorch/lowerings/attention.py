@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, in the fused form that PyTorch picks on the CPU."""
+"""Scaled dot-product attention, in the fused forms that PyTorch picks."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from opweave.frontends.pytorch.lowerings.shaping import fixed, pulled_back
 from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.shared.shapes import aligned, positions, respelled
 
+_ON_CUDA = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
+
 
 def _shared_heads(q: Value, x: Value) -> Value:
     """Keys or values with a head for each head of the queries."""
@@ -18,12 +20,21 @@ def _shared_heads(q: Value, x: Value) -> Value:
     return aligned(x, [*q.shape[:2], *x.shape[2:]])
 
 
-def _attend(q: Value, k: Value, v: Value, mask: Value | None, is_causal: bool, scale: Any) -> Value:
+def _attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    is_causal: bool,
+    scale: Any,
+    from_last: bool = False,
+) -> Value:
+    """PyTorch's causal diagonal starts at the first key. In flash attention it ends at the last."""
     k, v = _shared_heads(q, k), _shared_heads(q, v)
     queries, keys = q.shape[2], k.shape[2]
     k, v = respelled(k, [*k.shape[:3], q.shape[3]]), respelled(v, [*v.shape[:2], keys, v.shape[3]])
     mask = None if mask is None else aligned(mask, [*q.shape[:3], keys])
-    if is_causal and queries != keys:  # PyTorch's diagonal starts at the first key.
+    if is_causal and queries != keys and not from_last:
         seen = positions(queries, 0, 2) >= positions(keys, 1, 2)
         mask, is_causal = seen if mask is None else ops.where(seen, mask, -math.inf), False
     if isinstance(scale, Value):
@@ -69,3 +80,35 @@ def _attention_backward(
 ) -> Sequence[Value]:
     _refuse_dropout(dropout_p)
     return pulled_back(lambda q, k, v: _attend(q, k, v, attn_mask, is_causal, scale), g, q, k, v)
+
+
+def _on_cuda(call: Call, *args: Any, **options: Any) -> tuple[Any, list[Value]]:
+    """The function that one of CUDA's ops computes, and its operands."""
+    names = (argument.name for argument in call.node.target._schema.arguments)
+    given = dict(zip(names, args, strict=False)) | options
+    _refuse_dropout(given.get("dropout_p", 0))
+    is_causal, from_last = given.get("is_causal", False), "flash" in str(call.node.target)
+
+    def attend(q: Value, k: Value, v: Value, mask: Value | None = None) -> Value:
+        return _attend(q, k, v, mask, is_causal, given.get("scale"), from_last)
+
+    operands = map(given.get, ("query", "key", "value", "attn_bias"))
+    return attend, [x for x in operands if x is not None]
+
+
+@lowers(*(getattr(aten, name) for name in _ON_CUDA))
+def _attention_on_cuda(call: Call, *args: Any, **options: Any) -> list[Value | None]:
+    attend, operands = _on_cuda(call, *args, **options)
+    if any(map(call.needs, others := range(1, len(call.examples)))):
+        raise UnsupportedError("it has no lowering for any result but the first")
+    return [attend(*operands), *(None for _ in others)]
+
+
+@lowers(*(getattr(aten, f"{name}_backward") for name in _ON_CUDA))
+def _attention_backward_on_cuda(
+    call: Call, g: Value, *args: Any, **options: Any
+) -> list[Value | None]:
+    attend, operands = _on_cuda(call, g, *args, **options)
+    count = 4 if call.needs(3) else 3
+    found = pulled_back(lambda *xs: attend(*xs, *operands[count:]), g, *operands[:count])
+    return [*found, None][: len(call.examples)]

@@ -31,7 +31,8 @@ TAKES_COMPLEX: set[Any] = set()
 
 def is_expanded(op: Any) -> bool:
     """Whether it is written in other ATen ops alone, and so never reaches a back end."""
-    has_own_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CPU")
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_own_kernel = has_kernel(op.name(), "CPU") or has_kernel(op.name(), "CUDA")
     return bool(op._can_decompose() and not has_own_kernel)
 
 

@@ -207,10 +207,13 @@ class Code(Arithmetic):
             op_bundle_sizes=mlir.attribute("array<i32>"),
         )
 
-    def intrinsic(self, name: str) -> None:
-        sizes = {"operandSegmentSizes": "array<i32: 0, 0>", "op_bundle_sizes": "array<i32>"}
+    def intrinsic(self, name: str, *operands: Reg) -> None:
+        sizes = {
+            "operandSegmentSizes": f"array<i32: {len(operands)}, 0>",
+            "op_bundle_sizes": "array<i32>",
+        }
         attributes = {key: mlir.attribute(text) for key, text in sizes.items()}
-        self.effect("llvm.call_intrinsic", [], intrin=ir.StringAttr.get(name), **attributes)
+        self.effect("llvm.call_intrinsic", operands, intrin=ir.StringAttr.get(name), **attributes)
 
     def computed(self, intrinsic: str, element: str, lanes: int, *operands: Reg) -> Reg:
         """The result of an intrinsic that has no effects."""

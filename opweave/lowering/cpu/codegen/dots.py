@@ -84,12 +84,12 @@ def _in_register(
         return _by_pairs(code, sums, unsigned, signed, most)
     if machine.is_x86 or machine.has("i8mm"):
         name = f"x86.avx512.vpdpbusd.{32 * lanes}" if machine.is_x86 else "aarch64.neon.usdot"
-    elif most > 127:  # Arm would take the top bit as a sign.
-        low = _in_register(code, machine, sums, unsigned & 127 * EACH_BYTE, signed, 127).total
-        top, zero = (unsigned >> 7) & EACH_BYTE, _Sum(code.like(0, total))
-        return _Sum(low + (_in_register(code, machine, zero, top, signed, 1).total << 7))
+    elif most > 127:  # Arm takes the top bit as a sign, so 128 is taken away and made up for.
+        ones, zero = code.like(EACH_BYTE, total), code.like(0, total)
+        total += dot_of_signed(code, zero, ones, signed) << 7
+        return _Sum(dot_of_signed(code, total, unsigned ^ 128 * EACH_BYTE, signed))
     else:
-        name = "aarch64.neon.sdot"
+        return _Sum(dot_of_signed(code, total, unsigned, signed))
     return _Sum(
         code.computed(f"llvm.{name}", "i32", lanes, total, _bytes(unsigned), _bytes(signed))
     )
@@ -120,6 +120,13 @@ def dot(code: Code, machine: Machine, total: Reg, unsigned: Reg, signed: Reg, mo
     result = joined([each.whole(code) for each in sums])
     code.parts_of_dots[result] = sums
     return result
+
+
+def dot_of_signed(code: Code, total: Reg, a: Reg, b: Reg) -> Reg:
+    """`total` plus the products of the four i8s in each word, for an Arm CPU with dot products."""
+    sides = zip(*(_registers(code, x, total.lanes, 4) for x in (total, a, b)), strict=True)
+    name = "llvm.aarch64.neon.sdot"
+    return joined([code.computed(name, "i32", 4, z, _bytes(x), _bytes(y)) for z, x, y in sides])
 
 
 def lookup(code: Code, machine: Machine, codes: Reg, table: tuple[int, ...]) -> Reg | None:

@@ -14,7 +14,7 @@ from opweave.kernel.steps import is_multiple
 from opweave.lowering.codegen.arithmetic import memory_type
 from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.cpu.codegen.code import SPARE_BYTES
-from opweave.lowering.cpu.codegen.dots import dot, dot_of_halves, dot_of_shorts
+from opweave.lowering.cpu.codegen.dots import dot, dot_of_halves, dot_of_shorts, dot_of_signed
 from opweave.lowering.cpu.codegen.evaluator import Place
 from opweave.lowering.cpu.codegen.frame import Frame, Ranges
 from opweave.lowering.cpu.codegen.tile import Tile
@@ -32,6 +32,8 @@ def multiply_add(frame: Frame, product: Product, factor: Reg, vector: Reg, total
         return dot_of_halves(frame.code, total, vector, factor)
     if product.terms == 2:
         return dot_of_shorts(frame.code, frame.machine, total, vector, factor)
+    if product.scalars.dtype is product.vectors.dtype:
+        return dot_of_signed(frame.code, total, vector, factor)
     sides = (vector, factor) if product.vectors.dtype is DType.uint32 else (factor, vector)
     is_small = product.is_small and not frame.machine.has("dotprod")
     return dot(frame.code, frame.machine, total, *sides, most=127 if is_small else 255)
@@ -70,12 +72,14 @@ class NarrowSides:
         self.source = product.scalars.args[0] if terms > 1 else product.scalars
         if terms == 2 and self.source.dtype.is_integral():
             self.source = self.source.cast(DType.int16)
-        self.flips = (self.source.dtype, product.vectors.dtype) == (DType.int8, DType.int8)
+        are_signed = self.source.dtype is product.vectors.dtype is DType.int8
+        self.flips = are_signed and self.frame.machine.is_x86  # It has no dot of signed bytes.
         self.top, self.words = Loop.named("first", MOST_ROWS), Loop.named("word", step // terms)
         self.width = self.frame.machine.lanes * terms
         self.pitch = -(-step // 64) * 64 + 16 * terms  # Rows do not meet in a set of the cache.
         self.copies = self.frame.scratch(MOST_ROWS * self.pitch, memory_type(self.source.dtype))
-        copied = Memory(DType.int32 if terms > 1 else self.source.dtype, (1,))
+        word = DType.uint32 if self.flips or self.source.dtype is DType.uint8 else DType.int32
+        copied = Memory(word if terms > 1 else self.source.dtype, (1,))
         row = self.row.dim - self.top.dim if self.row else 0
         offset = row * (self.pitch // terms) + self.words.dim
         self.frame.places[copied] = Place(self.copies, memory_type(copied.dtype), offset)

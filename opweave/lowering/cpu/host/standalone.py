@@ -22,7 +22,7 @@ from opweave.lowering.cpu.host.entry import emit_host
 from opweave.lowering.cpu.host.header import input_dims
 from opweave.lowering.cpu.support.allocator import RELEASE, emit_allocator, is_null
 from opweave.lowering.cpu.support.callbacks import POLL
-from opweave.lowering.cpu.support.pool import emit_pool, emit_start
+from opweave.lowering.cpu.support.pool import emit_locks, emit_pool, emit_start
 from opweave.runtime.abi import OUT_OF_MEMORY, entry_symbol, kernel_symbol
 from opweave.runtime.memory.array import ALIGNMENT
 from opweave.runtime.memory.weights import Data
@@ -157,6 +157,7 @@ def compile_object(
     }
     Code(module, POLL, [POINTER], "i64").finish(0)  # Signals are the C program's own affair.
     emit_host(module, plan, codes)
+    emit_locks(module)
     _hide(module)
     _emit_run(module, f"{name}_run", plan, offsets)
     _emit_free(module, f"{name}_free", plan)

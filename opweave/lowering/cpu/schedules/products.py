@@ -266,7 +266,7 @@ class RegisterTiles(CpuSchedule):
 
     def _slowness(self, product: Product, machine: Machine) -> int:
         if self.terms == 4:
-            return 4 if machine.has("dotprod") else 1 if machine.has_vnni else 2
+            return 1 if machine.has_vnni or machine.has("i8mm") else 2
         if self.terms == 2:  # Intel's CPUs, which have a matrix unit as well, are slow at it.
             return 3 if machine.has_matrix_unit else 1
         return 1 if product.stage.target.dtype.is_float() else 2

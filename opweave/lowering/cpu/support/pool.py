@@ -5,6 +5,8 @@ data from one kernel to the next. A thread that is done takes from the others. T
 too and waits only for chunks that were claimed, so a sleeping worker cannot hold a loop up.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from opweave.lowering.codegen.builder import POINTER, Reg, Word
@@ -20,7 +22,8 @@ WHOLE_TRIPS = -1  # As the work: the tasks launch kernels, which can use the thr
 CHUNKS = 16  # For each thread.
 # Between two threads' scratch. A CPU that reads far ahead would take lines that another writes.
 SCRATCH_GAP = 2**16
-_SEMAPHORE_BYTES = 128  # Well over any C library's `sem_t`.
+# A lock, in words: whether it is open, and room for any C library's mutex and condition.
+_MUTEX, _CONDITION, _LOCK_WORDS = 2, 18, 34
 
 
 def _state(code: Code) -> Reg:
@@ -34,6 +37,8 @@ def _of_worker(code: Code, thread: Word, field: Worker) -> Reg:
 def _pause(code: Code, machine: Machine) -> None:
     if machine.is_x86:
         code.intrinsic("llvm.x86.sse2.pause")
+    else:  # Arm's `yield` takes no time, so a spin would end before the next kernel comes.
+        code.intrinsic("llvm.aarch64.isb", code.word(15, "i32"))
 
 
 def _emit_drain(module: Any) -> None:
@@ -182,25 +187,45 @@ def _join(code: Code, machine: Machine, chunks: Reg) -> None:
             code.call("sched_yield", returns="i32")
 
 
+@contextmanager
+def _on_lock(module: Any, name: str) -> Iterator[tuple[Code, Reg]]:
+    """A function that runs the block while it holds the mutex of its argument."""
+    code = Code(module, name, [POINTER], "i32")
+    mutex = code.offset(code.args[0], _MUTEX)
+    code.call("pthread_mutex_lock", mutex, returns="i32")
+    yield code, code.args[0]
+    code.finish(code.call("pthread_mutex_unlock", mutex, returns="i32"))
+
+
+def emit_locks(module: Any) -> None:
+    """What a program without Python has in place of its locks. macOS has no `sem_init`."""
+    with _on_lock(module, "opweave_wait") as (code, lock):
+        with code.repeat_while(lambda: code.field(lock, 0).eq(0)):
+            parts = (code.offset(lock, word) for word in (_CONDITION, _MUTEX))
+            code.call("pthread_cond_wait", *parts, returns="i32")
+        code.set_field(lock, 0, 0)
+    with _on_lock(module, "opweave_post") as (code, lock):
+        code.set_field(lock, 0, 1)
+        code.call("pthread_cond_signal", code.offset(lock, _CONDITION), returns="i32")
+
+
 def emit_start(module: Any, name: str) -> None:
     """`int start(int count)`: what `threads.start_workers` does, for a program without Python."""
     code = Code(module, name, ["i32"], "i32", lift=False)
     pool, wanted = _state(code), code.minimum(code.args[0].to("i64", "arith.extsi"), MOST_THREADS)
-    zero, null = code.word(0, "i32"), code.word(0, POINTER)
+    null = code.word(0, POINTER)
     with code.when(code.field(pool, Pool.THREADS).eq(0)):
         code.set_field(pool, Pool.THREADS, 1)
         code.set_field(pool, Pool.SPINS, SPINS)
-        # A wait that a signal ends early only makes a worker look for work once more.
-        for field, function in ((Pool.ACQUIRE, "sem_wait"), (Pool.RELEASE, "sem_post")):
+        for field, function in ((Pool.ACQUIRE, "opweave_wait"), (Pool.RELEASE, "opweave_post")):
             code.set_field(pool, field, code.function_address(function, [POINTER], "i32"))
         worker = code.function_address("opweave_worker", ["i64"])
         with code.loop(1, wanted) as thread, code.when(code.field(pool, Pool.THREADS).eq(thread)):
-            lock = code.call("malloc", _SEMAPHORE_BYTES, returns=POINTER)
+            lock = code.call("calloc", _LOCK_WORDS, 8, returns=POINTER)
             code.store(lock, _of_worker(code, thread, Worker.LOCK))
-            with (
-                code.when(~is_null(lock)),
-                code.when(code.call("sem_init", lock, zero, zero, returns="i32").eq(0)),
-            ):
+            with code.when(~is_null(lock)):
+                for kind, word in (("mutex", _MUTEX), ("cond", _CONDITION)):
+                    code.call(f"pthread_{kind}_init", code.offset(lock, word), null, returns="i32")
                 error = code.call(
                     "pthread_create", code.stack(1), null, worker, thread, returns="i32"
                 )

@@ -16,7 +16,7 @@ from opweave.lowering.gpu.codegen.frame import Frame, Phases
 from opweave.lowering.gpu.codegen.sites import Site
 from opweave.lowering.gpu.schedules import accesses
 from opweave.lowering.gpu.schedules.ordered import Updates
-from opweave.lowering.gpu.targets.code import Place, bits_of, resize
+from opweave.lowering.gpu.targets.code import bits_of, resize
 from opweave.lowering.schedules import power_of_two
 
 THREADS = 128
@@ -52,7 +52,8 @@ def _combine_atomically(frame: Frame, how: str, address: Reg, value: Reg) -> Non
     start = address & -bytes_of(word)
     shift = resize(address - start, word) * 8
     mask = code.constant(256**size - 1, word) << shift
-    seen, is_pending = code.variable(code.load(Place(start, word), 0)[0]), code.variable(1, "i1")
+    # The first guess is 0, since a plain load would race with other threads' swaps.
+    seen, is_pending = code.variable(0, word), code.variable(1, "i1")
     with code.repeat_while(is_pending.get):
         before = seen.get()
         old = resize(before >> shift, f"i{8 * size}").to(value.element, "arith.bitcast")

@@ -1,5 +1,6 @@
 """From the `gpu` dialect to SPIR-V, declaring only the capabilities that a kernel uses."""
 
+import re
 from collections.abc import Set
 from typing import Any
 
@@ -48,7 +49,8 @@ def describe(unit: Any, function: Any, threads: int, needs: Set[str], target: Ta
     capabilities = [*_ALWAYS, *(x for need in sorted(needs) for x in _CAPABILITIES[need])]
     capabilities += dict.fromkeys(mode for mode, _ in modes)
     extensions = [_EXTENSIONS[need] for need in sorted(needs & _EXTENSIONS.keys())]
-    # MLIR wants 1.6 for cooperative matrices. They need no more than Vulkan 1.2's 1.5.
+    # MLIR wants 1.6 for cooperative matrices. Vulkan 1.2's 1.5 will do, since the runtime asks
+    # for full subgroups.
     triple = f"#spirv.vce<v1.6, [{', '.join(capabilities)}], [{', '.join(extensions)}]>"
     limits = f"#spirv.resource_limits<subgroup_size = {target.subgroup}>"
     environment = mlir.attribute(f"#spirv.target_env<{triple}, api=Vulkan, {limits}>")
@@ -64,6 +66,18 @@ def _complete(op: Any) -> Any:
         op.attributes["no_contraction"] = ir.UnitAttr.get()
     elif op.name == "spirv.GlobalVariable" and "binding" in op.attributes:
         del op.attributes["binding"], op.attributes["descriptor_set"]  # It is the push constants.
+    return ir.WalkResult.ADVANCE
+
+
+def _share(op: Any) -> Any:
+    """In Vulkan's memory model, a barrier orders only the accesses that say they are shared."""
+    access = {"spirv.Load": "memory_access", "spirv.Store": "memory_access"}.get(op.name)
+    access = "memory_operand" if re.search("CooperativeMatrix(Load|Store)", op.name) else access
+    if access and "Workgroup" in str(op.operands[0].type):
+        op.attributes[access] = mlir.attribute("#spirv.memory_access<NonPrivatePointer>")
+    elif op.name == "spirv.ControlBarrier":
+        semantics = "AcquireRelease|WorkgroupMemory|MakeAvailable|MakeVisible"
+        op.attributes["memory_semantics"] = mlir.attribute(f"#spirv.memory_semantics<{semantics}>")
     return ir.WalkResult.ADVANCE
 
 
@@ -84,6 +98,8 @@ def to_spirv(module: Any) -> None:
             "#spirv.addressing_model<PhysicalStorageBuffer64>"
         )
         shader.walk(_complete)
+        if model == "Vulkan":
+            shader.walk(_share)
         for mode, bits in unit.attributes[_MODES]:
             attributes = {
                 "fn": ir.FlatSymbolRefAttr.get(unit.attributes["sym_name"].value),

@@ -1,0 +1,99 @@
+"""Other people's compilers and checkers take our kernels: AMD's, SPIRV-Cross and Oclgrind."""
+
+import functools
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import offline
+import pytest
+import radv
+from effort import LONG
+from internals import launches
+from needs import installed, missing
+from programs import LARGE, PROGRAMS
+from table import CASES, checks
+
+from opweave.runtime.gpu.target import TYPICAL
+
+SAMPLE = ["layer_norm", "scatter_add_f64", "selection", "matmul_bf16_odd", "convolution"]
+MODULES = {
+    **{name: lambda x=x: launches(x.graph("cuda")) for name, x in PROGRAMS.items()},
+    **{f"large_{name}": lambda x=x: launches(x.graph("cuda")) for name, x in LARGE.items()},
+    **{f"op_{case.id}": functools.partial(checks.launches_of, case, "cuda") for case in CASES},
+}
+each_module = pytest.mark.parametrize("name", MODULES if LONG else SAMPLE)
+
+# What MoltenVK offers: no f64, no atomics on 64 bits, and no subnormals.
+APPLE = replace(
+    TYPICAL["vulkan"],
+    features=tuple(x for x in TYPICAL["vulkan"].features if "64" not in x and "Denorm" not in x),
+)
+
+
+@pytest.fixture(scope="module", params=["vega10", "navi21", "navi31"])
+def amd(request):
+    """The last has cooperative matrices, and Debian 12's driver does not know it."""
+    device = radv.NullDevice(request.param)
+    if device.target is None:
+        missing("radv" * (request.param != "navi31"), f"RADV has no null device {request.param}")
+    yield device
+    device.process.communicate()
+
+
+@each_module
+def test_amds_driver_compiles(name, amd):
+    phases = offline.phases(MODULES[name](), amd.target)
+    assert amd.compile(phases) == len(phases)
+    if amd.target.matrix and name == "convolution":
+        assert any(b"SPV_KHR_cooperative_matrix" in x.image for x in phases)
+
+
+@each_module
+def test_a_shader_for_apples_gpus_becomes_metal(name, tmp_path):
+    for image in offline.images(MODULES[name](), APPLE):
+        (file := tmp_path / "shader.spv").write_bytes(image)
+        command = [installed("spirv-cross"), file, "--msl", "--msl-version", "30000"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert "kernel void" in done.stdout and "double" not in done.stdout
+
+
+CHECKED = """
+import sys
+from programs import PROGRAMS
+from opweave.lowering.gpu.targets.code import Code
+from opweave.runtime.gpu.discovery import open_gpu
+
+assert "Oclgrind" in open_gpu("opencl").model
+for name in sys.argv[1:]:
+    if name == "no barriers":
+        Code.barrier = lambda self: None
+    else:
+        PROGRAMS[name].check("opencl")
+"""
+
+
+def complaints(*names):
+    """Its launcher would preload an LLVM that clashes with ours, so it is loaded as a driver."""
+    (driver,) = Path(installed("oclgrind")).parents[1].glob("lib/oclgrind/liboclgrind-rt-icd.so")
+    folder, tests = Path(__file__).parent, Path(__file__).parents[2]
+    settings = os.environ | {
+        "OCL_ICD_VENDORS": str(driver),
+        "PYTHONPATH": f"{tests}:{tests.parent}",
+    }
+    settings |= dict.fromkeys(["OCLGRIND_DATA_RACES", "PYOPENCL_NO_CACHE"], "1")
+    command = [sys.executable, "-c", CHECKED, *names]
+    done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
+    return done.stderr[:4000] or done.returncode
+
+
+@pytest.mark.parametrize("names", [[x] for x in PROGRAMS] if LONG else [SAMPLE], ids="-".join)
+def test_oclgrind_finds_no_race_and_no_stray_access(names):
+    assert not complaints(*names)
+
+
+def test_oclgrind_finds_a_missing_barrier():
+    assert "data race" in complaints("no barriers", "integer_folds")

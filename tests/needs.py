@@ -1,0 +1,21 @@
+"""Devices and tools. One that is missing skips its tests, unless OPWEAVE_REQUIRE names it."""
+
+import shutil
+
+import pytest
+
+from opweave.runtime import settings
+
+DEVICES = ("cuda", "vulkan", "opencl", "arm", "radv")
+NEEDS = (*DEVICES, "oclgrind", "ptxas", "spirv-cross", "spirv-val")
+REQUIRED = settings.text("OPWEAVE_REQUIRE").lower().replace(",", " ").split()
+if unknown := set(REQUIRED) - set(NEEDS):
+    raise pytest.UsageError(f"OPWEAVE_REQUIRE takes {', '.join(NEEDS)}, not {min(unknown)!r}")
+
+
+def missing(name, reason):
+    (pytest.fail if name in REQUIRED else pytest.skip)(reason)
+
+
+def installed(program, need=None):
+    return shutil.which(program) or missing(need or program, f"{program} is not on the PATH")
