@@ -17,7 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import CompileContext
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config
-from torch.fx.experimental.symbolic_shapes import constrain_range, free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree
 
 _MARKS = {"_dynamo_dynamic_indices", "_dynamo_unbacked_indices", "_dynamo_strict_unbacked_indices"}
@@ -121,9 +121,10 @@ def _check_ones(module: GraphModule) -> None:
     calls = (node for graph in graphs for node in graph.nodes if node.op.startswith("call"))
     if any(_squeezes_a_symbol(node) or _may_broadcast_a_symbol(node) for node in calls):
         _give_up_ones("a size of 1 would change what an op means")
-    for size in _examples(module.graph.find_nodes(op="placeholder")):
-        if isinstance(size, torch.SymInt) and size.node.expr in size.node.shape_env.size_like:
-            constrain_range(size, min=1)  # An empty tensor gets a graph of its own.
+    for x in _tensors(module.graph.find_nodes(op="placeholder")):
+        for size in x.shape:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint:
+                torch._check(size >= 1)  # An empty tensor gets a graph of its own.
 
 
 def _examples(nodes: Sequence[Node]) -> list[Any]:

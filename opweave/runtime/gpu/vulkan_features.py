@@ -12,6 +12,7 @@ VERSION = vk.VK_MAKE_VERSION(1, 2, 0)
 _REQUIRED = ("shaderInt64", "bufferDeviceAddress")
 _ATOMICS, _MATRICES = "VK_EXT_shader_atomic_float", "VK_KHR_cooperative_matrix"
 _SIZE_CONTROL = "VK_EXT_subgroup_size_control"
+_PORTABILITY = "VK_KHR_portability_subset"
 _FOR_SUBGROUPS = ("subgroupSizeControl", "computeFullSubgroups")
 _FOR_MATRICES = ("cooperativeMatrix", "vulkanMemoryModel", "vulkanMemoryModelDeviceScope")
 _TYPICAL_UNITS = 64  # Vulkan does not say how many multiprocessors there are.
@@ -83,7 +84,7 @@ def create_device(instance: Any, physical: Any, family: int) -> tuple[Any, Targe
     if basics.apiVersion < VERSION:
         raise DeviceError(f"the driver of {basics.deviceName} is older than Vulkan 1.2")
     extensions = {x.extensionName for x in vk.vkEnumerateDeviceExtensionProperties(physical, None)}
-    extensions &= {_ATOMICS, _MATRICES, _SIZE_CONTROL, "VK_KHR_portability_subset"}
+    extensions &= {_ATOMICS, _MATRICES, _SIZE_CONTROL, _PORTABILITY}
     control = vk.VkPhysicalDeviceSubgroupSizeControlProperties()
     newer = vk.VkPhysicalDeviceVulkan12Properties(
         pNext=control if _SIZE_CONTROL in extensions else None
@@ -122,5 +123,6 @@ def create_device(instance: Any, physical: Any, family: int) -> tuple[Any, Targe
         matrix=_matrix_shape(instance, physical) if has_matrices else (),
         cuts_loops=is_software,
         is_software=is_software,
+        becomes_metal=_PORTABILITY in extensions,
     )
     return vk.vkCreateDevice(physical, info, None), target, older.maxMemoryAllocationSize, subgroups

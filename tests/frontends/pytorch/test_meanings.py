@@ -28,6 +28,7 @@ SCALARS = {
     "alpha": lambda x, n: torch.add(x, x, alpha=n),
     "compare": lambda x, n: x < n,
     "clamp": lambda x, n: x.clamp(0, n),
+    "clamp_min": lambda x, n: x.clamp(200 - n, 50),
     "hardtanh": lambda x, n: functional.hardtanh(x, 0, n),
     "fill": lambda x, n: torch.full_like(x, n),
     "masked_fill": lambda x, n: x.masked_fill(x > 1, n),

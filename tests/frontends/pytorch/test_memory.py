@@ -182,5 +182,9 @@ def test_forward_mode_tangents_are_kept_or_refused():
         assert_close(forward_ad.unpack_dual(square(dual)).tangent, 2 * x * (x + 1))
         made = compiled(lambda x: forward_ad.make_dual(x, x + 1) * 3)(x)
         assert_close(forward_ad.unpack_dual(made).tangent, 3 * (x + 1))
-        with pytest.raises(UnsupportedError, match="takes for None"):
-            compiled(lambda x: forward_ad.unpack_dual(x * x).tangent)(dual)
+        try:
+            tangent = compiled(lambda x: forward_ad.unpack_dual(x * x).tangent)(dual)
+        except UnsupportedError as error:
+            assert "takes for None" in str(error)
+        else:  # Later releases of PyTorch trace it.
+            assert_close(tangent, 2 * x * (x + 1))

@@ -77,7 +77,8 @@ def test_quantized_products(arm, target, encoding):
         blocks[:, ::size] = 125  # Its scale is a power of two.
     kind, x = dsl.QuantizationEncoding[encoding], RNG.normal(size=(5, 256)).astype("f4")
     graph = dsl.graph(lambda x: ops.qmatmul(kind, None, x, blocks, activations="int8"))
-    assert np.isfinite(wanted := np.asarray(graph(x))).all()
+    wanted = np.asarray(graph(x))
+    assert np.isfinite(wanted).all()
     assert_allclose(arm(target).run(graph, x)[0], wanted, 0, 1e-5 * np.abs(wanted).max())
 
 

@@ -3,6 +3,7 @@
 The driver reads the family from its environment, so this file runs as a process of its own.
 """
 
+import ctypes
 import os
 import pickle
 import subprocess
@@ -12,19 +13,23 @@ import sys
 class NullDevice:
     """`target` is None if the driver is missing, or does not know the family."""
 
-    def __init__(self, family):
+    def __init__(self, family, log):
+        self.log = log
         self.process = subprocess.Popen(
             [sys.executable, __file__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=log.open("wb"),
             env=os.environ | {"RADV_FORCE_FAMILY": family, "MESA_SHADER_CACHE_DISABLE": "true"},
         )
         self.target = pickle.load(self.process.stdout) if self.process.stdout.peek() else None
 
     def compile(self, phases):
-        """How many pipelines it made. An error or a complaint of the validation layer raises."""
+        """How many pipelines it made."""
         pickle.dump(phases, self.process.stdin)
         self.process.stdin.flush()
+        is_alive, said = self.process.stdout.peek(), self.log.read_text()
+        assert is_alive and "Validation " not in said, said
         return pickle.load(self.process.stdout)
 
 
@@ -39,7 +44,9 @@ def serve(requests, answers):
     pipelines = vulkan.Pipelines(device, subgroups)
     pickle.dump(target, answers)
     while answers.flush() is None and requests.peek():
-        pickle.dump(len([*map(pipelines.compile, pickle.load(requests))]), answers)
+        made = [*map(pipelines.compile, pickle.load(requests))]
+        ctypes.CDLL(None).fflush(None)  # The validation layer prints its complaints.
+        pickle.dump(len(made), answers)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -16,9 +17,10 @@ from needs import installed, missing
 from programs import LARGE, PROGRAMS
 from table import CASES, checks
 
+from opweave import dsl
 from opweave.runtime.gpu.target import TYPICAL
 
-SAMPLE = ["layer_norm", "scatter_add_f64", "selection", "matmul_bf16_odd", "convolution"]
+SAMPLE = ["layer_norm", "scatter_add_i8", "selection", "matmul_bf16_odd", "convolution"]
 MODULES = {
     **{name: lambda x=x: launches(x.graph("cuda")) for name, x in PROGRAMS.items()},
     **{f"large_{name}": lambda x=x: launches(x.graph("cuda")) for name, x in LARGE.items()},
@@ -30,13 +32,14 @@ each_module = pytest.mark.parametrize("name", MODULES if LONG else SAMPLE)
 APPLE = replace(
     TYPICAL["vulkan"],
     features=tuple(x for x in TYPICAL["vulkan"].features if "64" not in x and "Denorm" not in x),
+    becomes_metal=True,
 )
 
 
 @pytest.fixture(scope="module", params=["vega10", "navi21", "navi31"])
-def amd(request):
+def amd(request, tmp_path_factory):
     """The last has cooperative matrices, and Debian 12's driver does not know it."""
-    device = radv.NullDevice(request.param)
+    device = radv.NullDevice(request.param, tmp_path_factory.mktemp("radv") / "log")
     if device.target is None:
         missing("radv" * (request.param != "navi31"), f"RADV has no null device {request.param}")
     yield device
@@ -51,14 +54,28 @@ def test_amds_driver_compiles(name, amd):
         assert any(b"SPV_KHR_cooperative_matrix" in x.image for x in phases)
 
 
-@each_module
-def test_a_shader_for_apples_gpus_becomes_metal(name, tmp_path):
-    for image in offline.images(MODULES[name](), APPLE):
-        (file := tmp_path / "shader.spv").write_bytes(image)
+def in_metal(module, folder, target=APPLE):
+    for image in offline.images(module, target):
+        offline.validate(installed("spirv-val"), image)
+        (file := folder / "shader.spv").write_bytes(image)
         command = [installed("spirv-cross"), file, "--msl", "--msl-version", "30000"]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        assert "kernel void" in done.stdout and "double" not in done.stdout
+        yield done.stdout
+
+
+@each_module
+def test_a_shader_for_apples_gpus_becomes_metal(name, tmp_path):
+    for source in in_metal(MODULES[name](), tmp_path):
+        assert "kernel void" in source and "double" not in source
+
+
+@pytest.mark.parametrize("becomes_metal", [True, False])
+def test_spirv_cross_would_move_loads_down_to_the_stores(becomes_metal, tmp_path):
+    module = launches(dsl.graph(lambda x: (x + 1, x - 1), inputs=["f32[1]"], device="cuda"))
+    source = "".join(in_metal(module, tmp_path, replace(APPLE, becomes_metal=becomes_metal)))
+    stored = re.findall(r"^\s*\*.* = (.*);", source, re.MULTILINE)
+    assert stored and any("*" in value for value in stored) != becomes_metal, source
 
 
 CHECKED = """
@@ -85,6 +102,7 @@ def complaints(*names):
         "PYTHONPATH": f"{tests}:{tests.parent}",
     }
     settings |= dict.fromkeys(["OCLGRIND_DATA_RACES", "PYOPENCL_NO_CACHE"], "1")
+    settings["OPWEAVE_CACHE_DIR"] = "off"
     command = [sys.executable, "-c", CHECKED, *names]
     done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
     return done.stderr[:4000] or done.returncode

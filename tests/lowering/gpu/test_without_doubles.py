@@ -25,7 +25,7 @@ EDGES += [2**-150, 2**-126, 3.4028235677973366e38, np.inf, np.nan]
 def narrow(device, monkeypatch):
     def target_of(gpu, real=compiling.target_of):
         features = tuple(x for x in gpu.target.features if not any(word in x for word in WIDE))
-        return replace(real(gpu), features=features)
+        return replace(real(gpu), features=features, becomes_metal=True)
 
     monkeypatch.setattr(compiling, "target_of", target_of)
     return device

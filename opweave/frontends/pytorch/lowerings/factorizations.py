@@ -73,7 +73,7 @@ def _cholesky_ex(call: Call, a: Value, upper: bool = False, check_errors: bool =
     return factor, _first_bad_minor(adjoint(a) if upper else a, fails)
 
 
-@lowers(aten.cholesky, takes_complex=True)
+@lowers(*[aten.cholesky] if hasattr(aten, "cholesky") else [], takes_complex=True)
 def _checked_cholesky(call: Call, a: Value, upper: bool = False) -> Value | None:
     if 0 in a.shape:
         return None

@@ -4,14 +4,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch._inductor import inductor_prims
 
 from opweave.dsl import DType, Value, ops
+from opweave.dtypes import extremes
 from opweave.frontends.pytorch.lowerings.registry import LOWERINGS, Call, aten, lowers, prims
 from opweave.frontends.pytorch.lowerings.scalars import fitting, is_one
 from opweave.frontends.pytorch.lowerings.shaping import as_dtype, fixed, pulled_back, wide, widened
 from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.shared.shapes import aligned
+
+# Whether `clamp` takes a bound past the end of an integer dtype, where it can have no effect.
+_IGNORES_LOOSE_BOUNDS = torch.__version__ >= (2, 15)
 
 Formula = Callable[..., Value]
 
@@ -219,12 +224,21 @@ def _pow(call: Call, base: Any, exponent: Any) -> Value:
     return ops.pow(*promoted(call, base, exponent))
 
 
+def _bound(call: Call, bound: Any, limit: Any) -> Value:
+    if not (_IGNORES_LOOSE_BOUNDS and call.dtype.is_integral() and call.dtype.bits < 64):
+        return call.stored(bound)
+    low, high = extremes(call.dtype)
+    held = limit(fitting(bound, DType.int64), low if limit is ops.max else high)
+    ops.check((held >= low) & (held <= high), f"a bound is outside the range of {call.dtype}")
+    return ops.cast(held, call.dtype)
+
+
 @lowers(aten.clamp, aten.clamp_min)
 def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
     x, takes_tensors = call.computed(x), call.node.target._overloadname == "Tensor"
     for bound, limit in ((min, ops.max), (max, ops.min)):
         if bound is not None:
-            x = limit(*promoted(call, x, bound if takes_tensors else call.stored(bound)))
+            x = limit(*promoted(call, x, bound if takes_tensors else _bound(call, bound, limit)))
     return x
 
 
@@ -236,7 +250,7 @@ def _hardtanh(call: Call, x: Value, min_val: Any = -1, max_val: Any = 1) -> Valu
     if call.dtype.is_float():
         return _clamp(call, x, min_val, max_val)
     low, high = (fitting(bound, DType.int64) for bound in (min_val, max_val))
-    if call.dtype is DType.uint8:
+    if call.dtype is DType.uint8 and not _IGNORES_LOOSE_BOUNDS:
         ops.check((low >= 0) & (high >= 0), "hardtanh of an unsigned type takes no negative limit")
     return _clamp(call, x, low, high)
 

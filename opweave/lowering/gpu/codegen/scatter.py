@@ -80,7 +80,8 @@ def emit_updates(phases: Phases, kernel: Kernel, schedule: Updates) -> None:
 
 def _emit_bids(phases: Phases, stage: Stage) -> None:
     """Updates clear their element's entry, bid their turn for it, and write if they have won."""
-    dtype = DType.int32 if width_of(extent_of(stage.inner)) == "i32" else DType.int64
+    is_wide = width_of(extent_of(stage.inner)) == "i64" and phases.target.has_wide_atomics
+    dtype = DType.int64 if is_wide else DType.int32
     winners = phases.temporary(dtype, dims.product(stage.target.shape))
     turn = scalar.index(offset_of(stage.inner)).convert(dtype)
     with _each_update(phases, stage, serial=False) as (frame, site, offset):

@@ -75,14 +75,17 @@ class Updates(Schedule):
     method: Literal["in order", "atomics", "bids"]
 
     @staticmethod
-    def candidates(kernel: Kernel, target: Target) -> Iterator["Updates"]:
+    def candidates(kernel: Kernel, target: Target) -> Iterator[Schedule]:
         (stage,) = kernel.stages
         is_wide = stage.combiner and stage.target.dtype.size_in_bytes == 8
         can_meet = stage.kind == "scatter" and (target.has_wide_atomics or not is_wide)
         if not (can_meet and is_long(extent_of(stage.inner), 2**10)):
             yield Updates("in order")
-        if can_meet:
+        can_bid = target.has_wide_atomics or not is_long(extent_of(stage.inner), 2**31 - 1)
+        if can_meet and (stage.combiner or can_bid):
             yield Updates("atomics" if stage.combiner else "bids")
+        elif can_meet:  # A bid has only 32 bits.
+            yield BySize(extent_of(stage.inner), 2**31 - 1, Updates("bids"), Updates("in order"))
 
     def cycles(self, kernel: Kernel, target: Target) -> float:
         turns = max(typical(extent_of(kernel.stages[0].inner)), 2)

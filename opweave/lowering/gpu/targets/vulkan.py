@@ -119,7 +119,9 @@ class VulkanCode(Code):
 
     def load(self, place: Place, index: Word, fixed: int = 0, count: int = 1) -> list[Reg]:
         if not place.is_shared:
-            return super().load(place, index, fixed, count)
+            loaded = super().load(place, index, fixed, count)
+            # SPIRV-Cross would move a load by address to where it is used, even past a store.
+            return [self.variable(x).get() if self.target.becomes_metal else x for x in loaded]
         slots = [self.slot(place, index + (fixed + i)) for i in range(count)]
         found = [self.effect("spirv.Load", [slot], _stored(place.element)) for slot in slots]
         return [x.to(place.element, "arith.trunci") for x in found]
@@ -157,7 +159,14 @@ class VulkanCode(Code):
         }[element]
         attributes = dict.fromkeys(semantics, mlir.attribute("#spirv.memory_semantics<None>"))
         attributes["memory_scope"] = mlir.attribute("#spirv.scope<Device>")
-        return self.effect(name, [self._pointer(address, element), *values], element, **attributes)
+        pointer = self._pointer(address, element)
+        if self.target.becomes_metal:  # It takes an atomic only on a member of a variable's block.
+            block = f"!spirv.ptr<!spirv.struct<({element} [0]), Block>, PhysicalStorageBuffer>"
+            whole = self.variable(self.effect("spirv.ConvertUToPtr", [address], block))
+            whole.slot.handle.owner.attributes["aliased_pointer"] = ir.UnitAttr.get()
+            first = self.effect("spirv.Constant", [], "i32", value=mlir.integer(0, 32))
+            pointer = self.effect("spirv.AccessChain", [whole.get(), first], pointer.element)
+        return self.effect(name, [pointer, *values], element, **attributes)
 
     def atomic(self, how: str, address: Reg, value: Reg) -> None:
         self._atomic(_ATOMICS[how], address, [value], "semantics")
