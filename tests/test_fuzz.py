@@ -11,7 +11,7 @@ from fuzz import comparisons
 from fuzz.derivatives import derivatives
 from fuzz.oracle import Expectation, MismatchError
 from fuzz.program import Input, Program
-from fuzz.trials import USUAL
+from fuzz.trials import COMPARISONS
 
 from opweave.dsl import ops
 
@@ -24,7 +24,7 @@ def fuzz(*args, planted=""):
 
 
 def test_a_seeded_sample():
-    names = [name for name in USUAL if "vulkan" not in name]  # Those are with the GPU tests.
+    names = [name for name, x in COMPARISONS.items() if not x.device]  # The rest have their own.
     done = fuzz("--count", str(COUNT), "--processes", "1", "--only", *names)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"{COUNT} graphs, 0 failed" in done.stdout

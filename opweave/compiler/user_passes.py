@@ -17,7 +17,7 @@ from opweave.passes.module import Module, check_module
 from opweave.runtime import locks
 
 _LOWERING = (*pipeline.FUSE, "fuse", "to-linalg", "to-upstream")
-_TO_TARGETS = ("lower", "to-vector", "to-llvm", "to-gpu", "to-spirv", "to-nvvm")
+_TO_TARGETS = ("lower", "to-vector", "to-llvm", "to-gpu", "to-spirv", "to-nvvm", "to-opencl")
 
 
 class UserPasses:

@@ -15,13 +15,14 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import wait
 
 import torch
+from machines import emulated
 
 from fuzz.oracle import Expectation
-from fuzz.trials import COMPARISONS, USUAL, Trial, compare
+from fuzz.trials import COMPARISONS, Trial, compare
 from opweave.errors import DeviceError
 from opweave.lowering.cpu.support import pool
 from opweave.runtime import settings
-from opweave.runtime.gpu.discovery import APIS, device_count
+from opweave.runtime.gpu.discovery import device_count
 
 THREADS = 3
 MOST_SECONDS = 300  # Between runs of the reference, of which a graph may need hundreds.
@@ -38,10 +39,22 @@ def _prepare():
     gc.freeze()  # Collections need not walk PyTorch's objects.
 
 
-def _require_gpus(names):
+def _lack(device):
+    """Why this machine cannot use a device, or None."""
+    if device == "arm":
+        return None if emulated.is_installed() else "qemu-user or tools/arm_python.sh is missing"
+    try:
+        device and device_count(device)
+    except DeviceError as error:
+        return error.message
+    return None
+
+
+def _lacks(names):
     """Asks in another process, because workers cannot use a driver that was opened before them."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as other:
-        list(other.map(device_count, [api for api in APIS if any(api in name for name in names)]))
+        reasons = other.map(_lack, [COMPARISONS[name].device for name in names])
+        return {name: reason for name, reason in zip(names, reasons, strict=True) if reason}
 
 
 def _restart_watchdog():
@@ -154,17 +167,19 @@ def main():
     add("--first", type=int, default=0, help="the number of the first graph")
     add("--processes", type=int, default=os.cpu_count())
     add("--size", type=int, default=3, help="mean statements in a graph (default: %(default)s)")
-    add("--only", nargs="+", choices=COMPARISONS, default=USUAL, help="comparisons")
+    add("--only", nargs="+", choices=COMPARISONS, help="comparisons (default: all that can run)")
     add("--shrink", type=int, metavar="NUMBER", help="shrink this graph, if it fails")
     args = parser.parse_args()
     if min(args.count, args.processes, args.size) < 1:
         parser.error("--count, --processes and --size must be at least 1")
-    try:
-        _require_gpus(args.only)
-    except DeviceError as error:
-        parser.error(f"{error.message}: name the other comparisons with --only")
+    lacks = _lacks(args.only or [*COMPARISONS])
+    for name, reason in lacks.items():
+        if args.only:
+            parser.error(f"{reason}: name the other comparisons with --only")
+        print(f"Left out: {name}, because {reason}.", flush=True)
+    names = tuple(name for name in args.only or COMPARISONS if name not in lacks)
     _prepare()
-    numbered = functools.partial(Trial, args.seed, size=args.size, names=tuple(args.only))
+    numbered = functools.partial(Trial, args.seed, size=args.size, names=names)
     if args.shrink is not None:
         return shrink(numbered(args.shrink))
     counts, distinct, failed, start = collections.Counter(), set(), [], time.monotonic()

@@ -2,11 +2,17 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import random
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from machines import emulated, stand_in
 
 from fuzz.oracle import Expectation, MismatchError
 from opweave import dsl
@@ -14,15 +20,17 @@ from opweave.compiler import compiling, pipeline
 from opweave.dialect import mlir
 from opweave.dialect.text.parsing import parse
 from opweave.dsl import ops
+from opweave.errors import IRError
 from opweave.lowering.schedules import forcing
 from opweave.runtime.abi import POOL_WORDS, Pool
 from opweave.runtime.cpu.machine import Machine
+from opweave.runtime.gpu import discovery
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
+SPECIALIZE = "linalg-specialize-generic-ops"
 UPSTREAM_PASSES = [
     "canonicalize", "cse", "linalg-fuse-elementwise-ops", "linalg-fold-unit-extent-dims",
-    "linalg-inline-scalar-operands", "linalg-specialize-generic-ops", "loop-invariant-code-motion",
-    "sccp",
+    "linalg-inline-scalar-operands", SPECIALIZE, "loop-invariant-code-motion", "sccp",
 ]  # fmt: skip
 
 
@@ -105,12 +113,22 @@ def through_linalg(program):
     """Lowered to linalg, changed by some upstream passes, and read back."""
     draw = _random(program)
     upstream = draw.choices(UPSTREAM_PASSES, k=draw.randrange(4))
-    passes = ["canonicalize", "fuse", "to-linalg", *(f"func.func({name})" for name in upstream)]
-    with_reference(program, what=f"after {upstream}", passes=passes)
+
+    def run(names):
+        passes = ["canonicalize", "fuse", "to-linalg", *(f"func.func({name})" for name in names)]
+        with_reference(program, what=f"after {names}", passes=passes)
+
+    try:
+        run(upstream)
+    except IRError as error:
+        # MLIR's pass makes an invalid op of a product with two batch axes, and we must refuse that.
+        if not re.match(f"the pass {SPECIALIZE} failed: .*'linalg.batch_matmul' op", str(error)):
+            raise
+        run([name for name in upstream if name != SPECIALIZE])
 
 
-def scheduled(device, program):
-    """With a schedule drawn at random for each kernel."""
+def scheduled(compare, program):
+    """Another comparison, with a schedule drawn at random for each kernel."""
     draw, drawn = _random(program), []
 
     def choose(kernel, candidates):
@@ -119,7 +137,7 @@ def scheduled(device, program):
 
     try:
         with forcing(choose):
-            with_reference(program) if device == "cpu" else on_gpu(device, program)
+            compare(program)
     except Exception as error:
         error.add_note("The schedules were " + ", ".join(map(str, drawn)))
         raise
@@ -141,6 +159,55 @@ def on_gpu(device, program):
     for call, expected in enumerate(expectations):
         found = _call(graph, program.parameters, expected.arguments, device)
         expected.check(found, f"{device}, call {call}")
+
+
+def as_on_apples_gpus(program):
+    """On Vulkan, with the code for a device that has no f64."""
+
+    def target_of(gpu, real=compiling.target_of):
+        features = tuple(name for name in gpu.target.features if "64" not in name)
+        return replace(real(gpu), features=features, becomes_metal=True)
+
+    with mock.patch.object(compiling, "target_of", target_of):
+        on_gpu("vulkan", program)
+
+
+@functools.cache
+def _stand_in(major):
+    """A driver whose kernels are simulated, and a way to open its one device."""
+    driver = stand_in.Driver()
+    driver.on_launch, driver.attributes["COMPUTE_CAPABILITY_MAJOR"] = driver.simulate, major
+    return driver, functools.cache(discovery._opened.__wrapped__)
+
+
+def simulated(program):
+    driver, opened = _stand_in(_random(program).choice([8, 9]))
+    driver.calls.clear(), driver.launches.clear()
+    with (
+        mock.patch("opweave.runtime.gpu.cuda.driver", driver),
+        mock.patch.object(discovery, "_opened", opened),
+    ):
+        on_gpu("cuda", program)
+
+
+_support = functools.cache(compiling.support)  # The disk cache is off.
+
+
+@functools.cache
+def _arm(target):
+    folder = tempfile.TemporaryDirectory()
+    return emulated.Arm(target, Path(folder.name)), folder
+
+
+def on_arm(program):
+    """Saved for one of Arm's targets, and run under emulation."""
+    (arm, _), graph = _arm(_random(program).choice([*emulated.CPUS])), program.graph()
+    for call, expected in enumerate(_expectations(program)):
+        args = _arguments(program.parameters, expected.arguments)
+        with mock.patch.object(compiling, "support", _support):
+            found = arm.run(graph, *args)
+        left = [found.pop() if isinstance(x, dsl.Buffer) else x for x in reversed(args)]
+        expected.check([*found, *reversed(left)], f"{arm.target}, call {call}")
 
 
 def mapped(program):

@@ -20,22 +20,34 @@ class Comparison:
     run: Callable
     share: int  # How many trials of each round are its own.
     needs: dict = field(default_factory=dict)  # Arguments for `programs`.
+    device: str = ""  # What a machine must have for it, beside its CPU.
+
+
+def _on(device):
+    return functools.partial(comparisons.on_gpu, device)
+
+
+def _scheduled(compare):
+    return functools.partial(comparisons.scheduled, compare)
 
 
 COMPARISONS = {
     "reparsed": Comparison(comparisons.reparsed, 2),
     "linalg": Comparison(comparisons.through_linalg, 5),
-    "schedules": Comparison(functools.partial(comparisons.scheduled, "cpu"), 5),
+    "schedules": Comparison(_scheduled(comparisons.with_reference), 5),
     "unfused": Comparison(comparisons.unfused, 2),
-    "vulkan-schedules": Comparison(functools.partial(comparisons.scheduled, "vulkan"), 2),
-    "vulkan": Comparison(functools.partial(comparisons.on_gpu, "vulkan"), 2),
+    "vulkan-schedules": Comparison(_scheduled(_on("vulkan")), 2, device="vulkan"),
+    "vulkan": Comparison(_on("vulkan"), 1, device="vulkan"),
+    "without-f64": Comparison(comparisons.as_on_apples_gpus, 1, device="vulkan"),
+    "opencl": Comparison(_scheduled(_on("opencl")), 1, device="opencl"),
+    "ptx": Comparison(_scheduled(comparisons.simulated), 1),
+    "arm": Comparison(_scheduled(comparisons.on_arm), 1, device="arm"),
     "derivatives": Comparison(derivatives, 2, {"floats": ("f64",)}),
     "mixed-derivatives": Comparison(derivatives, 1),
     "vmap": Comparison(comparisons.mapped, 2, {"static": True, "without": ("ragged",)}),
     "avx2": Comparison(comparisons.narrow_vectors, 2),
-    "cuda": Comparison(functools.partial(comparisons.on_gpu, "cuda"), 3),
+    "cuda": Comparison(_on("cuda"), 3, device="cuda"),
 }
-USUAL = [name for name in COMPARISONS if name != "cuda"]  # No software driver stands in for it.
 
 
 def compare(name, program):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from opweave.errors import DeviceError
+from opweave.errors import ArgumentError, DeviceError
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
 
@@ -65,6 +65,8 @@ def _turns() -> Iterator[str]:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.raw and options.variables:
+        raise ArgumentError("--variables are for the chat template, which --raw leaves out")
     try:
         from opweave.frontends import gguf
     except ModuleNotFoundError as error:

@@ -3,10 +3,10 @@
 import functools
 import subprocess
 
-import emulated
 import numpy as np
 import pytest
 from effort import LONG
+from machines import emulated
 from needs import installed, missing
 from numpy.testing import assert_allclose, assert_array_equal
 from table import CASES, checks, one_for_each_op
@@ -22,9 +22,8 @@ DOTS = ["aarch64-dotprod", "aarch64-i8mm"]
 
 @pytest.fixture(scope="module")
 def arm(tmp_path_factory):
-    installed("qemu-aarch64", "arm")
-    if not (emulated.ROOT / "site").is_dir():
-        missing("arm", "tools/arm_python.sh has not been run")
+    if not emulated.is_installed():
+        missing("arm", "install qemu-user and run tools/arm_python.sh")
     started = []
 
     @functools.cache

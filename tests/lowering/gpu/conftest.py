@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-import stand_in
+from machines import stand_in
 from needs import installed, missing
 
 from opweave.errors import DeviceError

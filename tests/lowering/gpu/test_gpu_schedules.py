@@ -1,6 +1,9 @@
 """Each GPU schedule against the CPU, and what its code must and must not contain."""
 
+import runpy
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import offline
@@ -12,6 +15,7 @@ from programs import LARGE, PROGRAMS, Program
 from opweave import dsl
 from opweave.dsl import ops
 from opweave.errors import DeviceError
+from opweave.frontends.pytorch.tensors import DTYPES
 from opweave.lowering.gpu.schedules.accesses import typical
 from opweave.runtime.gpu.discovery import open_gpu
 from opweave.runtime.gpu.target import TYPICAL
@@ -63,6 +67,21 @@ def test_halves_use_tensor_cores_without_spills(name, target, instruction, ptxas
     report = offline.assemble(ptxas, entries)
     assert report.count(" 0 bytes spill stores, 0 bytes spill loads") == len(entries), report
     assert "serialized" not in report, report
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"] if LONG else ["sm_90"])
+def test_the_benchmarks_kernels_have_no_spills(target, ptxas, driver):
+    benchmark = SimpleNamespace(**runpy.run_path(Path(__file__).parents[3] / "benchmarks/gpu.py"))
+    modules = []
+    for x in [*benchmark.WORKLOADS.values()][:: 1 if LONG else 5]:
+        types = [dsl.TensorType(DTYPES[x.dtype], shape) for shape in x.shapes]
+        modules.append(launches(dsl.graph(x.ours, inputs=types, device="cuda")))
+    if LONG:
+        model = benchmark.gpt2.GPT2(*benchmark.random_gpt2(), "cuda")
+        modules.append(launches(model.decode, np.zeros(1, np.int64), 0, model.cache))
+    entries = [image for module in modules for image in offline.images(module, target)]
+    report = offline.assemble(ptxas, dict.fromkeys(entries))
+    assert report.count(" 0 bytes spill stores, 0 bytes spill loads") == len({*entries}), report
 
 
 def test_older_gpus_multiply_halves_without_tensor_cores(ptxas):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import offline
 import pytest
-import radv
 from effort import LONG
 from internals import launches
+from machines import radv
 from needs import installed, missing
 from programs import LARGE, PROGRAMS
 from table import CASES, checks

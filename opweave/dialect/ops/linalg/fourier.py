@@ -14,6 +14,7 @@ from opweave.dialect.core.definition import composite
 from opweave.dialect.core.nodes import Value
 from opweave.dialect.core.parameters import Axis, DimParameter, normalize_axis
 from opweave.dialect.ops.control.flow import cond, while_loop
+from opweave.dialect.ops.control.regions import barrier
 from opweave.dialect.ops.indexing.gathers import gather
 from opweave.dialect.ops.linalg.contractions import contract
 from opweave.dialect.ops.linalg.fourier_rows import Kind, fourier_rows, has_kernel
@@ -46,7 +47,9 @@ class Normalization(enum.Enum):
 def _cosine(steps: Value, period: Any, dtype: DType) -> Value:
     """`cos(2 pi steps / period)`. The angle is reduced in integers, so long ones lose nothing."""
     turns = cast(steps % period, DType.float64) / cast(period, DType.float64)
-    return convert(cos(turns * math.tau), dtype)
+    table = convert(cos(turns * math.tau), dtype)
+    # Fused into a product, each tile would make it again in f64, which most GPUs are slow at.
+    return barrier(table, []) if table.device.is_gpu() else table
 
 
 def _part(rank: int) -> Value:

@@ -49,6 +49,7 @@ def emit_attention(phases: Phases, kernel: Kernel, schedule: AttentionTiles) -> 
         phases.phase(THREADS) as frame,
         frame.tasks([blocks, extent_of(batch), dims.ceil_divide(width, columns)]) as (y, which, x),
     ):
+        frame.code.favour_registers()
         # Under a causal mask the last rows take longest, so they start first.
         first_row = (blocks - 1 - y if kernel.band and kernel.band.low is None else y) * rows
         base = frame.along(batch, which)[0]

@@ -105,6 +105,9 @@ class Code(Arithmetic, abc.ABC):
         """Where an address that the runtime gave out is, for this function."""
         return address
 
+    def favour_registers(self) -> None:
+        """Lets the driver run fewer workgroups at once, if that saves it from spilling."""
+
     def finish(self) -> None:
         self.effect("gpu.return", [])
 

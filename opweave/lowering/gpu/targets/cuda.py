@@ -38,6 +38,9 @@ class CudaCode(PointerCode):
         texts = [*map(mlir.to_llvm_ir, module.body.operations)]
         return (to_ptx(text, target) for text in texts)
 
+    def favour_registers(self) -> None:
+        self.function.attributes["nvvm.minctasm"] = mlir.integer(1, 32)
+
     def assembly(
         self, text: str, inputs: Sequence[Reg] = (), results: Sequence[str] = (), tied: bool = False
     ) -> list[Reg]:

@@ -52,10 +52,10 @@ def _is_special(x: Reg) -> Reg:
 
 
 def _leading_zeros(x: Reg) -> Reg:
-    count = x.code.constant(0)
-    for step in (32, 16, 8, 4, 2, 1):
-        count += _where((x << count >> 64 - step).eq(0), step, 0)
-    return count
+    """At most 63."""
+    high, low = (part.to("i32", "arith.trunci") for part in (x >> 32, x))
+    count = x.code.apply("math.ctlz", _where(high.eq(0), low | 1, high))
+    return count.to("i64", "arith.extui") + _where(high.eq(0), 32, 0)
 
 
 def _shifted(x: Reg, count: Reg) -> Reg:
@@ -64,13 +64,17 @@ def _shifted(x: Reg, count: Reg) -> Reg:
     return kept | _bit((kept << count).ne(x))
 
 
-def _unpack(size: Reg, kind: Format = DOUBLE) -> tuple[Reg, Reg]:
-    """Digits with their top at bit 52, and their power of two. That of zero is below all others."""
-    field, fraction = size >> kind.fraction, size & 2**kind.fraction - 1
-    digits = fraction | _bit(field.ne(0)) << kind.fraction
+def _fields(size: Reg, kind: Format = DOUBLE) -> tuple[Reg, Reg]:
+    """Digits, and the power of two that they are multiplied by."""
+    field = size.code.maximum(size >> kind.fraction, 1)
+    return size - (field - 1 << kind.fraction), field - (kind.bias + kind.fraction)
+
+
+def _unpack(size: Reg) -> tuple[Reg, Reg]:
+    """`_fields`, with the top digit at bit 52. The power of zero is below all others."""
+    digits, power = _fields(size)
     shift = _leading_zeros(digits) - 11
-    power = size.code.maximum(field, 1) - (kind.bias + kind.fraction) - shift
-    return digits << shift, _where(digits.eq(0), -5000, power)
+    return digits << shift, _where(digits.eq(0), -5000, power - shift)
 
 
 def _round(digits: Reg, power: Reg, kind: Format = DOUBLE) -> Reg:
@@ -87,7 +91,7 @@ def _round(digits: Reg, power: Reg, kind: Format = DOUBLE) -> Reg:
 def add(a: Reg, b: Reg) -> Reg:
     swaps, differ = _size(a) < _size(b), (a ^ b) < 0
     large, small = _where(swaps, b, a), _where(swaps, a, b)
-    (x, power), (y, lower) = _unpack(_size(large)), _unpack(_size(small))
+    (x, power), (y, lower) = _fields(_size(large)), _fields(_size(small))
     y = _shifted(y << 9, power - lower)
     digits = (x << 9) + _where(differ, 0 - y, y)
     finite = _round(digits, power - 9) | _where(digits.eq(0), a & b, large) & SIGN
@@ -102,11 +106,15 @@ def _product(a: Reg, b: Reg) -> tuple[Reg, Reg, Reg]:
     return x1 * y1 + (middle >> 32), (x << 10) * (y << 10), p + q + 44
 
 
+def _special_product(a: Reg, b: Reg) -> Reg:
+    """Its size, if a factor is not finite."""
+    return _where(_is_nan(a) | _is_nan(b) | _size(a).eq(0) | _size(b).eq(0), NAN, INFINITY)
+
+
 def multiply(a: Reg, b: Reg) -> Reg:
     high, low, power = _product(a, b)
-    is_nan = _is_nan(a) | _is_nan(b) | _size(a).eq(0) | _size(b).eq(0)
-    special, finite = _where(is_nan, NAN, INFINITY), _round(high | _bit(low.ne(0)), power)
-    return _where(_is_special(a) | _is_special(b), special, finite) | (a ^ b) & SIGN
+    finite = _round(high | _bit(low.ne(0)), power)
+    return _where(_is_special(a) | _is_special(b), _special_product(a, b), finite) | (a ^ b) & SIGN
 
 
 def _negated(condition: Reg, high: Reg, low: Reg) -> tuple[Reg, Reg]:
@@ -122,8 +130,11 @@ def _shifted_pair(high: Reg, low: Reg, count: Reg) -> tuple[Reg, Reg]:
 def fma(a: Reg, b: Reg, c: Reg) -> Reg:
     (high, low, own), (term, other) = _product(a, b), _unpack(_size(c))
     power, sign = a.code.maximum(own, other - 9), (a ^ b) & SIGN
-    x1, x0 = _shifted_pair(high, low, power - own)
-    y1, y0 = _shifted_pair(term << 9, a.code.constant(0), power - (other - 9))
+    # The one with the lower power is shifted down to the other, and takes the relative sign.
+    leads, pairs = own >= other - 9, [(high, term << 9), (low, 0)]
+    x1, x0 = (_where(leads, *pair) for pair in pairs)
+    y1, y0 = (_where(leads, *reversed(pair)) for pair in pairs)
+    y1, y0 = _shifted_pair(y1, y0, 2 * power - own - (other - 9))
     y1, y0 = _negated((sign ^ c) < 0, y1, y0)
     high = x1 + y1 + _bit((x0 + y0 ^ SIGN) < (x0 ^ SIGN))
     turns = high < 0
@@ -131,9 +142,11 @@ def fma(a: Reg, b: Reg, c: Reg) -> Reg:
     zeros = _leading_zeros(high)
     digits = _where(high.eq(0), low, high << zeros | _shifted(low, 64 - zeros))
     size = _round(digits, power - _where(high.eq(0), 64, zeros))
-    finite = size | _where(digits.eq(0), sign & c, sign ^ _bit(turns) << 63)
-    special = add(_where(_is_special(a) | _is_special(b), multiply(a, b), 0), c)
-    return _where(_is_special(a) | _is_special(b) | _is_special(c), special, finite)
+    finite = size | _where(
+        digits.eq(0), sign & c, _where(leads, sign, c & SIGN) ^ _bit(turns) << 63
+    )
+    special = _where(_is_nan(c) | c.eq(sign ^ SIGN | INFINITY), NAN, _special_product(a, b) | sign)
+    return _where(_is_special(a) | _is_special(b), special, _where(_is_special(c), c, finite))
 
 
 def divide(a: Reg, b: Reg) -> Reg:
@@ -195,7 +208,7 @@ def compare(predicate: str, a: Reg, b: Reg) -> Reg:
 
 def _converted(size: Reg, source: Format, target: Format) -> Reg:
     special = _bit(size > source.infinity) << target.fraction - 1 | target.infinity
-    return _where(size >= source.infinity, special, _round(*_unpack(size, source), target))
+    return _where(size >= source.infinity, special, _round(*_fields(size, source), target))
 
 
 def _widened(x: Reg) -> Reg:
@@ -213,7 +226,7 @@ def _from_signed(x: Reg) -> Reg:
 
 
 def _to_integer(x: Reg) -> Reg:
-    digits, power = _unpack(_size(x))
+    digits, power = _fields(_size(x))
     size = digits << _clamp(power, 63) >> _clamp(0 - power, 63)
     return _where(x < 0, 0 - size, size)
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,10 +13,14 @@ import numpy as np
 from opweave import runtime
 from opweave.runtime.cpu.machine import Machine
 
-PROJECT = Path(__file__).parents[3]
+PROJECT = Path(__file__).parents[2]
 ROOT = PROJECT / ".venv" / "arm"
 # A CPU that has no more than each target, so that any further instruction traps.
 CPUS = {"aarch64": "cortex-a53", "aarch64-dotprod": "neoverse-n1", "aarch64-i8mm": "max,sve=off"}
+
+
+def is_installed():
+    return bool(shutil.which("qemu-aarch64")) and (ROOT / "site").is_dir()
 
 
 def command(target):

@@ -8,8 +8,9 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
-import ptx_simulator
 from cuda.bindings import driver
+
+from machines import ptx_simulator
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 ATTRIBUTES = {

@@ -11,8 +11,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
-from ptx_arithmetic import TYPES, bits_of, compute, typed
-from ptx_races import SEVERAL, Races
+
+from machines.ptx_arithmetic import TYPES, bits_of, compute, typed
+from machines.ptx_races import SEVERAL, Races
 
 COLLECTIVE = ("bar", "shfl", "ldmatrix", "mma", "wgmma")
 DONE = 2**30

@@ -1,0 +1,1 @@
+"""Stand-ins, simulators and emulators for the hardware that is not here."""
