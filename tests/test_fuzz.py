@@ -15,7 +15,7 @@ from fuzz.trials import COMPARISONS
 
 from opweave.dsl import ops
 
-COUNT = 2000 if LONG else 33
+COUNT = 2000 if LONG else 43
 
 
 def fuzz(*args, planted=""):
@@ -32,9 +32,9 @@ def test_a_seeded_sample():
 
 def test_a_crash_is_reported_with_its_graph_and_the_run_goes_on():
     planted = "m.compare = lambda name, program: name == 'vmap' and m.os.abort()"
-    done = fuzz("--count", "5", "--only", "vmap", "avx2", planted=planted)
-    assert "Graph 1 fails (vmap):\n# seed" in done.stdout and "exit code -6" in done.stdout
-    assert "5 graphs, 3 failed" in done.stdout and "Failed: [0, 1, 4]" in done.stderr
+    done = fuzz("--count", "5", "--first", "2", "--only", "vmap", "avx2", planted=planted)
+    assert "Graph 2 fails (vmap):\n# seed" in done.stdout and "exit code -6" in done.stdout
+    assert "5 graphs, 2 failed" in done.stdout and "Failed: [2, 3]" in done.stderr
     assert done.returncode == 1
 
 
@@ -49,8 +49,8 @@ m.compare = compare
 
 
 def test_a_hang_is_reported_but_many_runs_of_the_reference_are_no_hang():
-    done = fuzz("--count", "2", "--only", "mixed-derivatives", "vmap", planted=SLOW)
-    assert "crashed or hung" in done.stdout and "Failed: [1]" in done.stderr
+    done = fuzz("--count", "2", "--first", "1", "--only", "mixed-derivatives", "vmap", planted=SLOW)
+    assert "crashed or hung" in done.stdout and "Failed: [2]" in done.stderr
 
 
 def test_a_missing_gpu_stops_the_run_before_it_starts():

@@ -32,20 +32,20 @@ def _scheduled(compare):
 
 
 COMPARISONS = {
-    "reparsed": Comparison(comparisons.reparsed, 2),
-    "linalg": Comparison(comparisons.through_linalg, 5),
-    "schedules": Comparison(_scheduled(comparisons.with_reference), 5),
-    "unfused": Comparison(comparisons.unfused, 2),
-    "vulkan-schedules": Comparison(_scheduled(_on("vulkan")), 2, device="vulkan"),
+    "reparsed": Comparison(comparisons.reparsed, 4),
+    "linalg": Comparison(comparisons.through_linalg, 10),
+    "schedules": Comparison(_scheduled(comparisons.with_reference), 10),
+    "unfused": Comparison(comparisons.unfused, 4),
+    "vulkan-schedules": Comparison(_scheduled(_on("vulkan")), 3, device="vulkan"),
     "vulkan": Comparison(_on("vulkan"), 1, device="vulkan"),
     "without-f64": Comparison(comparisons.as_on_apples_gpus, 1, device="vulkan"),
     "opencl": Comparison(_scheduled(_on("opencl")), 1, device="opencl"),
-    "ptx": Comparison(_scheduled(comparisons.simulated), 1),
+    "ptx": Comparison(_scheduled(comparisons.simulated), 2),
     "arm": Comparison(_scheduled(comparisons.on_arm), 1, device="arm"),
-    "derivatives": Comparison(derivatives, 2, {"floats": ("f64",)}),
-    "mixed-derivatives": Comparison(derivatives, 1),
-    "vmap": Comparison(comparisons.mapped, 2, {"static": True, "without": ("ragged",)}),
-    "avx2": Comparison(comparisons.narrow_vectors, 2),
+    "derivatives": Comparison(derivatives, 4, {"floats": ("f64",)}),
+    "mixed-derivatives": Comparison(derivatives, 2),
+    "vmap": Comparison(comparisons.mapped, 4, {"static": True, "without": ("ragged",)}),
+    "avx2": Comparison(comparisons.narrow_vectors, 3),
     "cuda": Comparison(_on("cuda"), 3, device="cuda"),
 }
 

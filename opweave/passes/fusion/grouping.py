@@ -17,6 +17,7 @@ from opweave.passes.registry import function_pass
 
 MOST_OPS = 256  # Per kernel, to keep the time that LLVM takes linear in the program's size.
 MOST_INPUTS = 32
+MOST_ROOTS = 80  # Each may be an output, and OpenCL promises a kernel only 128 arguments in all.
 
 
 @dataclass(eq=False)
@@ -119,7 +120,8 @@ def _size(op: Op) -> object:
 
 
 def _has_room(group: Group, tree: set[Op], leaves: Sequence[Value]) -> bool:
-    return len(group.ops) + len(tree) <= MOST_OPS and len(group.inputs) + len(leaves) <= MOST_INPUTS
+    has_room = len(group.ops) + len(tree) <= MOST_OPS and len(group.nest.ops) < MOST_ROOTS
+    return has_room and len(group.inputs) + len(leaves) <= MOST_INPUTS
 
 
 class _Sinker(Cloner):

@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+from effort import LONG
 from machines import stand_in
 from needs import installed, missing
 
@@ -35,8 +36,9 @@ def opencl():
     return usable("opencl")
 
 
-@pytest.fixture(params=["vulkan", "cuda", "opencl"])
+@pytest.fixture(params=["vulkan", "cuda", *["opencl"] * LONG])
 def device(request):
+    """PoCL takes a second over each kernel, so the quick tests have only a sample on OpenCL."""
     return request.getfixturevalue(request.param)
 
 

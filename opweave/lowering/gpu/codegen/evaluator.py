@@ -116,6 +116,7 @@ class Evaluator(BaseEvaluator[Code]):
 
     def read(self, memory: Memory, offsets: Sequence[Size], guard: Scalar = TRUE) -> list[Reg]:
         place, found = self.places[memory], dict[Size, Reg]()
+        place = place if guard is TRUE else self.code.guarded(place, self.scalar(guard))
         for base, first, count in windows(offsets, place.element):
             values = self.code.load(place, *self.offset(memory, base, first, guard), count)
             found |= {base + first + i: value for i, value in enumerate(values)}

@@ -105,6 +105,10 @@ class Code(Arithmetic, abc.ABC):
         """Where an address that the runtime gave out is, for this function."""
         return address
 
+    def guarded(self, place: Place, guard: Reg) -> Place:
+        """Where to read, if the value is used only while `guard` holds and the index is else 0."""
+        return place
+
     def favour_registers(self) -> None:
         """Lets the driver run fewer workgroups at once, if that saves it from spilling."""
 

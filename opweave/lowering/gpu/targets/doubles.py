@@ -163,7 +163,11 @@ def divide(a: Reg, b: Reg) -> Reg:
 
 def sqrt(x: Reg) -> Reg:
     code, (digits, power) = x.code, _unpack(_size(x))
-    waiting, root, rest = map(code.variable, (digits << 10 + (power & 1), 0, 0))
+    waiting, root, rest = (
+        code.variable(digits << 10 + (power & 1)),
+        code.variable(0),
+        code.variable(0),
+    )
     with code.loop(0, 56):
         left, trial = rest.get() << 2 | waiting.get() >> 62, root.get() << 2 | 1
         waiting.set(waiting.get() << 2)

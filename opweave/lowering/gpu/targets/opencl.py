@@ -9,7 +9,7 @@ from opweave.lowering.codegen.builder import Reg, Word
 from opweave.lowering.gpu.targets import opencl_c
 from opweave.lowering.gpu.targets.code import Place
 from opweave.lowering.gpu.targets.pointers import GLOBAL, MONOTONIC, PointerCode
-from opweave.runtime.gpu.target import OFFSET_BITS, Target
+from opweave.runtime.gpu.target import OFFSET_BITS, WIDEST, Target
 
 
 class OpenClCode(PointerCode):
@@ -29,7 +29,13 @@ class OpenClCode(PointerCode):
         kind = ir.FunctionType.get([x.type for x in entry.block.arguments], [])
         self.function.attributes["function_type"] = ir.TypeAttr.get(kind)
         start = Reg(self, handle, GLOBAL, 0, entry).to("i64", "llvm.ptrtoint")
-        return start + (address & 2**OFFSET_BITS - 1)
+        return start + (address & (1 << OFFSET_BITS) - 1)
+
+    def guarded(self, place: Place, guard: Reg) -> Place:
+        """The record is read instead. Another thread may be writing the tensor's first element."""
+        if place.is_shared:
+            return place
+        return Place(self.select(guard, place.start, self.parameters[0] & -WIDEST), place.element)
 
     def _shared(self, element: str, count: int, start: int) -> Reg:
         kind = f"memref<{count}x{element}, #gpu.address_space<workgroup>>"

@@ -65,6 +65,7 @@ _EXPRESSIONS = {
     "llvm.ptrtoint": "(uintptr_t){a}",
     "memref.load": "{a}[{b}]",
 }
+_BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _EXTENSIONS = {
     "cl_khr_fp64": "double",
@@ -124,15 +125,16 @@ class _Writer:
                 yield from self.block(bodies[0])
             case "scf.if":
                 for head, body in zip((f"if ({args[0]}) {{", "} else {"), bodies, strict=False):
-                    yield head
-                    yield from self.block(body)
+                    yield from (head, *(lines := [*self.block(body)]))
+                    # Without it, PoCL 3 can let one thread's last branch decide for all the others.
+                    yield from [f"  {_BARRIER}"] * any(_BARRIER in line for line in lines)
             case "scf.while":
                 yield "while (true) {"
                 yield from (line for body in bodies for line in self.block(body))
             case "scf.condition":
                 yield f"if (!{args[0]}) break;"
             case "gpu.barrier":
-                yield "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+                yield _BARRIER
             case "llvm.alloca":
                 yield f"{self.declared(op.result, _TYPES[str(op.attributes['elem_type'])])};"
             case "memref.alloca":
@@ -178,7 +180,7 @@ class _Writer:
         raise refusal(op, f"to-opencl cannot convert {op.name}")
 
     def comparison(self, op: Any, a: str, b: str) -> str:
-        name = PREDICATES[op.name][op.attributes["predicate"].value]
+        name: str = PREDICATES[op.name][op.attributes["predicate"].value]
         unordered = f"isunordered({a}, {b})"
         if name in ("uno", "ord"):
             return "!" * (name == "ord") + unordered
