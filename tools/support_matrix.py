@@ -49,7 +49,7 @@ file from which `opweave ops` shows the marks of your own run.
 
 ```sh
 OPWEAVE_LONG_TESTS=1 make test ARGS="-k 'test_values or test_ptx' --junitxml=report.xml"
-.venv/bin/python tools/support_matrix.py report.xml --ran-on vulkan "Mesa's software driver"
+.venv/bin/python tools/support_matrix.py report.xml --ran-on opencl PoCL
 .venv/bin/python tools/support_matrix.py report.xml --results mine.json
 .venv/bin/opweave ops --results mine.json
 ```

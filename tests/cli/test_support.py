@@ -53,13 +53,13 @@ def test_every_entry_names_a_case_of_an_op(name):
 
 
 def test_a_run_confirms_only_what_ran_in_it():
-    page = TOOL["render"](Results({}, all_cases("yes yes yes")))
-    run = Results({}, all_cases("yes untested compiled"))
+    page = TOOL["render"](Results({}, all_cases("yes yes yes yes")))
+    run = Results({}, all_cases("yes untested compiled partly"))
     assert claims.compare(page, run) == (
         [],
-        {"cpu": len(claims.published(page)), "vulkan": 0, "cuda": 0},
+        {"cpu": len(claims.published(page)), "vulkan": 0, "cuda": 0, "opencl": 0},
     )
-    run.cases["gelu.tanh"] = ["yes", "fails", "compiled"]
+    run.cases["gelu.tanh"] = ["yes", "fails", "compiled", "yes"]
     assert (
         "ggml `GGML_OP_UNARY: GELU` on vulkan: it says yes, not fails"
         in claims.compare(page, run)[0]
@@ -108,8 +108,8 @@ def test_a_mark_comes_from_the_tests_that_ran(tmp_path, assembles, runs, mark):
         report(tmp_path / "b", ("test_values_on_cuda[f.x]", runs), ("test_values[f.y]", "pass")),
     ]
     assert TOOL["read_reports"](reports, ["f.x", "f.y"]) == {
-        "f.x": ["untested", "untested", mark],
-        "f.y": ["yes", "untested", "untested"],
+        "f.x": ["untested", "untested", mark, "untested"],
+        "f.y": ["yes", "untested", "untested", "untested"],
     }
 
 
@@ -117,17 +117,17 @@ def test_a_row_is_as_weak_as_its_weakest_case():
     results = Results(
         {},
         {
-            "gelu.tanh": ["yes", "yes", "yes"],
-            "add.a": ["yes", "yes", "yes"],
-            "add.b": ["fails", "untested", "compiled"],
-            "addmm.a": ["yes", "fails", "fails"],
+            "gelu.tanh": ["yes"] * 4,
+            "add.a": ["yes"] * 4,
+            "add.b": ["fails", "untested", "compiled", "yes"],
+            "addmm.a": ["yes", "fails", "fails", "fails"],
         },
     )
     rows = {row.name: row for row in results.rows("max") + results.rows("ggml")}
-    assert rows["add"].marks == ["fails", "partly", "compiled"]
-    assert rows["sub"].marks == ["untested"] * 3
-    assert rows["GGML_OP_UNARY"].marks == ["partly"] * 3
-    assert [v.name for v in rows["GGML_OP_UNARY"].variants if v.marks == ["yes"] * 3] == ["GELU"]
+    assert rows["add"].marks == ["fails", "partly", "compiled", "yes"]
+    assert rows["sub"].marks == ["untested"] * 4
+    assert rows["GGML_OP_UNARY"].marks == ["partly"] * 4
+    assert [v.name for v in rows["GGML_OP_UNARY"].variants if v.marks == ["yes"] * 4] == ["GELU"]
 
 
 @pytest.mark.parametrize("content", [None, "<testsuites", "<testsuites/>"])
@@ -154,8 +154,8 @@ def test_the_command_shows_the_run_that_it_is_given(tmp_path, capsys):
     TOOL["main"]([str(path), "--results", results])
     assert main(["ops", "ggml", "--results", results]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["GGML_OP_CPY", "yes", "untested", "compiled", "cast"] in lines
-    assert ["GGML_OP_COS", "untested", "untested", "untested", "cos"] in lines
+    assert ["GGML_OP_CPY", "yes", "untested", "compiled", "untested", "cast"] in lines
+    assert ["GGML_OP_COS", *["untested"] * 4, "cos"] in lines
     assert main(["ops", "--results", str(path)]) == 1
     assert "does not hold results of the op table" in capsys.readouterr().err
 

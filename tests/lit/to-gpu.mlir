@@ -1,6 +1,7 @@
 // RUN: opt-tool %s --fuse --to-linalg --to-gpu --target vulkan --split-input-file | FileCheck %s
 // RUN: opt-tool %s --fuse --lower --target vulkan --split-input-file | FileCheck %s --check-prefix=SPIRV
 // RUN: opt-tool %s --fuse --lower --target cuda --split-input-file | FileCheck %s --check-prefix=NVVM
+// RUN: opt-tool %s --fuse --lower --target opencl --split-input-file | FileCheck %s --check-prefix=CL
 
 // A thread loads and stores a whole vector, in no loop.
 // CHECK-LABEL: gpu.func @kernel_neg
@@ -12,6 +13,9 @@
 // SPIRV:         spirv.FNegate
 // NVVM-LABEL:  llvm.func @kernel_neg
 // NVVM:          llvm.load %{{.+}} : !llvm.ptr<1> -> vector<4xf32>
+// CL-LABEL:    kernel void kernel_neg
+// CL:            float4 {{v[0-9]+}} = *(global any_float4*)
+// CL-COUNT-4:    float {{v[0-9]+}} = -v
 func.func @elementwise(%x: tensor<96x40xf32>) -> tensor<96x40xf32> {
   %y = "ow.negate"(%x) : (tensor<96x40xf32>) -> tensor<96x40xf32>
   return %y : tensor<96x40xf32>
@@ -32,6 +36,9 @@ func.func @elementwise(%x: tensor<96x40xf32>) -> tensor<96x40xf32> {
 // NVVM-COUNT-5:    nvvm.shfl.sync bfly
 // NVVM:            llvm.store {{.+}} !llvm.ptr<3>
 // NVVM:            nvvm.barrier
+// CL-LABEL:      kernel void kernel_sum
+// CL:              local float
+// CL:              barrier(CLK_LOCAL_MEM_FENCE
 func.func @rows(%x: tensor<3x1024xf32>) -> tensor<3x1xf32> {
   %y = "ow.sum"(%x) {axis = array<i64: 1>} : (tensor<3x1024xf32>) -> tensor<3x1xf32>
   return %y : tensor<3x1xf32>

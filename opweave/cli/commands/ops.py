@@ -64,7 +64,10 @@ def run(options: argparse.Namespace) -> None:
         _print_table(
             [["list", "rows"], *([title, str(len(rows))] for title, rows in found.items())]
         )
-        return print("No test was run. For each back end, see docs/support.md or give --results.")
+        names = ", ".join(BACK_ENDS)
+        return print(
+            f"No test was run. For each of {names}, see docs/support.md or give --results."
+        )
     sums = [[title, str(len(rows)), *totals(rows)] for title, rows in found.items()]
     _print_table([["list", "rows", *BACK_ENDS], *sums])
     used = {mark for rows in found.values() for row in rows for mark in row.marks}

@@ -231,7 +231,7 @@ def test_bad_arguments_are_refused_while_tracing(build, message):
 
 
 @long
-@pytest.mark.parametrize("device", ["vulkan", "cuda"])
+@pytest.mark.parametrize("device", ["vulkan", "cuda", *["opencl"] * LONG])
 @pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
 def test_a_gpu_reads_every_encoding(encoding, device):
     blocks, weights = random_matrix(encoding, 9, 512)

@@ -10,7 +10,7 @@ import tempfile
 import lora
 import numpy as np
 import pytest
-from effort import long
+from effort import LONG, long
 from gguf import GGMLQuantizationType, GGUFReader, dequantize
 from gguf_editing import LLAMA, QWEN2, edited, split, tokens_run
 from numpy.testing import assert_allclose
@@ -70,7 +70,7 @@ def test_logits_are_llama_cpps_at_once_and_a_token_at_a_time(path, noise):
 
 
 @long
-@pytest.mark.parametrize("device", ["vulkan", "cuda"])
+@pytest.mark.parametrize("device", ["vulkan", "cuda", *["opencl"] * LONG])
 @each_file
 def test_logits_are_llama_cpps_on_a_gpu(path, device):
     try:
@@ -344,6 +344,10 @@ def test_a_bad_file_is_refused_in_one_line(metadata, tensors, cause, tmp_path, c
 )
 def test_a_bad_request_is_refused_in_one_line(path, flag, cause, capsys):
     assert cause in refusal(capsys, path, flag)
+
+
+def test_variables_need_the_chat_template(capsys):
+    assert "--raw leaves out" in refusal(capsys, QWEN2, "--raw", '--variables={"a": 1}')
 
 
 def test_gradients_through_quantised_weights_are_those_through_floats(tmp_path):

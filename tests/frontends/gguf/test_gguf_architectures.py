@@ -53,7 +53,7 @@ def test_the_logits_of_single_tokens_are_the_peers(name):
 
 
 @long
-@pytest.mark.parametrize("device", ["vulkan", "cuda"])
+@pytest.mark.parametrize("device", ["vulkan", "cuda", *["opencl"] * LONG])
 @pytest.mark.parametrize("name", DECODERS)
 def test_the_logits_on_a_gpu_are_the_peers(name, device):
     try:
