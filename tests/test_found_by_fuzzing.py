@@ -99,3 +99,12 @@ def test_a_fourier_transform_of_a_constant():
 
     slopes = dsl.graph(dsl.grad(total))(np.zeros((64, 64)))
     assert_allclose(slopes, np.eye(64, 1) * np.ones(64), atol=1e-12)  # Only the mean has a sum.
+
+
+def test_a_size_of_clamped_slices_is_reshaped_at_every_length():
+    def positions(x):
+        corner = x[1:][-2:, :-1]
+        return ops.reshape(ops.range(0, corner.type.size), corner.shape)
+
+    graph = dsl.graph(positions, inputs=["f32[n, n]"])
+    assert [graph(np.ones((n, n), "f4")).shape for n in (1, 2, 5)] == [(0, 0), (1, 1), (2, 4)]

@@ -2,8 +2,10 @@
 
 import ctypes
 import functools
+import os
 import re
 import struct
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +13,21 @@ from types import SimpleNamespace
 from typing import Any
 
 
+@contextmanager
+def _with_own_llvm() -> Iterator[None]:
+    """For imports. An OpenCL driver may have made another LLVM global, which MLIR must not use."""
+    flags = sys.getdlopenflags()
+    # Not always, because it would also hide a preloaded `malloc` from MLIR alone.
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "LLVMContextCreate"):
+        sys.setdlopenflags(flags | getattr(os, "RTLD_DEEPBIND", 0))
+    try:
+        yield
+    finally:
+        sys.setdlopenflags(flags)
+
+
 @functools.cache
+@_with_own_llvm()
 def _bindings() -> SimpleNamespace:
     """They are loaded on first use, which a program whose code is in the cache never reaches."""
     from torch_mlir import ir, passmanager
@@ -87,6 +103,7 @@ def load_gpu_dialects() -> None:
 
 
 @functools.cache
+@_with_own_llvm()
 def stablehlo() -> Any:
     """StableHLO's bindings, with its dialect and CHLO loaded."""
     from torch_mlir._mlir_libs import _stablehlo

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -78,6 +79,9 @@ class OpenCl(Gpu):
         with _explained("open the device"):
             target, self._context = _target(device), cl.Context([device])
             self._queue = cl.CommandQueue(self._context)
+        if device.platform.name == "Portable Computing Language":
+            # Or PoCL 7 repeats a load after a barrier, where it may read another value.
+            os.environ["POCL_PREGION_VALUE_REMAT"] = "0"
         self._buffers: dict[int, Any] = {0: None}  # The null address has no buffer.
         self._numbers = itertools.count(1)
         super().__init__("opencl", number, device.name.strip(), target)

@@ -28,10 +28,11 @@ MODULES = {
 }
 each_module = pytest.mark.parametrize("name", MODULES if LONG else SAMPLE)
 
-# What MoltenVK offers: no f64, no atomics on 64 bits, and no subnormals.
+# What MoltenVK offers: no f64, no atomics on 64 bits, no subnormals and no fixed subgroups.
 APPLE = replace(
     TYPICAL["vulkan"],
     features=tuple(x for x in TYPICAL["vulkan"].features if "64" not in x and "Denorm" not in x),
+    subgroup=1,
     becomes_metal=True,
 )
 
@@ -94,17 +95,16 @@ for name in sys.argv[1:]:
 
 
 def complaints(*names):
-    """Its launcher would preload an LLVM that clashes with ours, so it is loaded as a driver."""
-    (driver,) = Path(installed("oclgrind")).parents[1].glob("lib/oclgrind/liboclgrind-rt-icd.so")
+    """It preloads an LLVM of its own, which ours must bear."""
     folder, tests = Path(__file__).parent, Path(__file__).parents[2]
-    settings = os.environ | {
-        "OCL_ICD_VENDORS": str(driver),
-        "PYTHONPATH": f"{tests}:{tests.parent}",
-    }
-    settings |= dict.fromkeys(["OCLGRIND_DATA_RACES", "PYOPENCL_NO_CACHE"], "1")
-    settings["OPWEAVE_CACHE_DIR"] = "off"
-    command = [sys.executable, "-c", CHECKED, *names]
-    done = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
+    settings = {"PYTHONPATH": f"{tests}:{tests.parent}", "OPWEAVE_CACHE_DIR": "off"}
+    done = subprocess.run(
+        [installed("oclgrind"), "--data-races", sys.executable, "-c", CHECKED, *names],
+        cwd=folder,
+        env=os.environ | settings | {"PYOPENCL_NO_CACHE": "1"},
+        capture_output=True,
+        text=True,
+    )
     return done.stderr[:4000] or done.returncode
 
 

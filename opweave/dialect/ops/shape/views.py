@@ -98,7 +98,8 @@ def reshape_op(x: Value, shape: Shape) -> TensorType:
     """The elements of `x` in row-major order, under another shape."""
     result = x.tensor_type.with_shape(shape)
     message, excess = f"cannot reshape {x.type} to {shape}", x.type.size - result.size
-    if excess != 0 and (dims.is_nonnegative(excess) or dims.is_nonnegative(-excess)):
+    has_one_sign = dims.is_nonnegative(excess) or dims.is_nonnegative(-excess)
+    if has_one_sign and dims.unclamped(excess) != 0:  # Clamps alone may well cancel.
         raise ShapeError(message, f"It has {x.type.size} elements, not {result.size}.")
     require_equal(x.type.size, result.size, message)
     return result

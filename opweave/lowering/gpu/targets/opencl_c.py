@@ -126,7 +126,7 @@ class _Writer:
             case "scf.if":
                 for head, body in zip((f"if ({args[0]}) {{", "} else {"), bodies, strict=False):
                     yield from (head, *(lines := [*self.block(body)]))
-                    # Without it, PoCL 3 can let one thread's last branch decide for all the others.
+                    # Without it, PoCL can let one thread's last branch decide for all the others.
                     yield from [f"  {_BARRIER}"] * any(_BARRIER in line for line in lines)
             case "scf.while":
                 yield "while (true) {"
