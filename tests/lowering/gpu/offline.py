@@ -22,7 +22,9 @@ def images(module, target):
 
 def assemble(ptxas, entries, effort=3):
     """What ptxas says of some PTX for one architecture. They go as one file, which is quicker."""
-    head, _, _ = (texts := [entry.decode() for entry in entries])[0].partition(".address_size 64")
+    head, _, _ = (texts := [entry.decode() for entry in dict.fromkeys(entries)])[0].partition(
+        ".address_size 64"
+    )
     bodies = "".join(text.partition(".address_size 64")[2] for text in texts)
     architecture = re.search(r"^\.target (\w+)", head, re.MULTILINE)[1]
     command = [ptxas, f"-arch={architecture}", f"-O{effort}", "--verbose", "-o", os.devnull, "-"]

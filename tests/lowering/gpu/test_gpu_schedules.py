@@ -80,7 +80,7 @@ def test_the_benchmarks_kernels_have_no_spills(target, ptxas, driver):
         model = benchmark.gpt2.GPT2(*benchmark.random_gpt2(), "cuda")
         modules.append(launches(model.decode, np.zeros(1, np.int64), 0, model.cache))
     entries = [image for module in modules for image in offline.images(module, target)]
-    report = offline.assemble(ptxas, dict.fromkeys(entries))
+    report = offline.assemble(ptxas, entries)
     assert report.count(" 0 bytes spill stores, 0 bytes spill loads") == len({*entries}), report
 
 

@@ -79,5 +79,5 @@ def test_a_schedule(name, narrow):
 @pytest.mark.parametrize(
     "case", CASES if LONG else [x for x in CASES if "rope" in x.id][:1], ids=lambda case: case.id
 )
-def test_values(case, narrow):
+def test_an_op(case, narrow):
     checks.check_values(case, narrow)
