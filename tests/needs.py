@@ -4,7 +4,9 @@ import shutil
 
 import pytest
 
+from opweave.errors import DeviceError
 from opweave.runtime import settings
+from opweave.runtime.gpu.discovery import open_gpu
 
 DEVICES = ("cuda", "vulkan", "opencl", "arm", "radv")
 NEEDS = (*DEVICES, "oclgrind", "ptxas", "spirv-cross", "spirv-val")
@@ -15,6 +17,14 @@ if unknown := set(REQUIRED) - set(NEEDS):
 
 def missing(name, reason):
     (pytest.fail if name in REQUIRED else pytest.skip)(reason)
+
+
+def usable(api):
+    try:
+        open_gpu(api)
+    except DeviceError as error:
+        missing(api, error.message)
+    return api
 
 
 def installed(program, need=None):

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree
+from torch.utils._sympy.numbers import int_oo
 
 _MARKS = {"_dynamo_dynamic_indices", "_dynamo_unbacked_indices", "_dynamo_strict_unbacked_indices"}
 
@@ -124,7 +125,8 @@ def _check_ones(module: GraphModule) -> None:
     for x in _tensors(module.graph.find_nodes(op="placeholder")):
         for size in x.shape:
             if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint:
-                torch._check(size >= 1)  # An empty tensor gets a graph of its own.
+                # An empty tensor gets a graph of its own.
+                size.node.shape_env.constrain_symbol_range(size.node.expr, 1, int_oo)
 
 
 def _examples(nodes: Sequence[Node]) -> list[Any]:

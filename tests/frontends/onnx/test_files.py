@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+from needs import usable
 from numpy.testing import assert_allclose
 from onnx_models import build, floats
 
@@ -223,6 +224,5 @@ def test_commands(tmp_path, monkeypatch, capsys):
     assert "no dim 'n'" in capsys.readouterr().err
 
 
-@pytest.mark.vulkan
 def test_a_model_on_a_gpu():
-    assert_right(load(layer(), "vulkan")(X))
+    assert_right(load(layer(), usable("vulkan"))(X))

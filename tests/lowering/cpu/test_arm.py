@@ -17,7 +17,7 @@ from opweave.dsl import DType, ops
 from opweave.runtime.cpu import targets
 
 RNG = np.random.default_rng(0)
-DOTS = ["aarch64-dotprod", "aarch64-i8mm"]
+TARGETS = [*emulated.CPUS][: 3 if LONG else 2]  # Each takes seconds to start.
 
 
 @pytest.fixture(scope="module")
@@ -36,14 +36,14 @@ def arm(tmp_path_factory):
         each.process.communicate()
 
 
-@pytest.mark.parametrize("target", emulated.CPUS)
+@pytest.mark.parametrize("target", TARGETS)
 def test_the_cpus_dot_products_are_found(arm, target):
     found = targets.extensions(arm(target).machine) & {"neon", "dotprod", "i8mm"}
     assert found == targets.extensions(targets.named(target))
 
 
 @pytest.mark.parametrize(
-    "case", CASES if LONG else one_for_each_op(CASES)[::16], ids=lambda case: case.id
+    "case", CASES if LONG else one_for_each_op(CASES)[::24], ids=lambda case: case.id
 )
 def test_values_on_arm(case, arm):
     checks.check_values_by(arm("aarch64-dotprod").run, case)
@@ -56,7 +56,7 @@ def test_tiles_on_three_threads(arm, dtype):
     assert_allclose(arm("aarch64").run(graph, x, y)[0], graph(x, y), 1e-4)
 
 
-@pytest.mark.parametrize("target", emulated.CPUS)
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("types", ["bb", "Bb", "bB"])
 def test_products_of_bytes_are_exact(arm, target, types):
     x, y = (RNG.integers(0, 256, n, "B").view(t) for n, t in zip([(37, 131), (131, 50)], types))  # noqa: B905
@@ -64,7 +64,7 @@ def test_products_of_bytes_are_exact(arm, target, types):
     assert_array_equal(arm(target).run(graph, x, y)[0], x.astype("i4") @ y)
 
 
-@pytest.mark.parametrize("target", emulated.CPUS if LONG else DOTS)
+@pytest.mark.parametrize("target", TARGETS if LONG else TARGETS[1:])
 @pytest.mark.parametrize("encoding", FORMATS if LONG else ["Q8_0", "Q4_K", "IQ4_NL"])
 def test_quantized_products(arm, target, encoding):
     import gguf

@@ -5,19 +5,9 @@ import functools
 import pytest
 from effort import LONG
 from machines import stand_in
-from needs import installed, missing
+from needs import installed, usable
 
-from opweave.errors import DeviceError
 from opweave.runtime.gpu import discovery
-from opweave.runtime.gpu.discovery import open_gpu
-
-
-def usable(api):
-    try:
-        open_gpu(api)
-    except DeviceError as error:
-        missing(api, error.message)
-    return api
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from sample_kernels import KERNELS, arguments, launched, with_each_candidate
 
 from opweave.kernel.reference import run_kernel
 
-QUICK = [name for name in PROGRAMS if "f16" not in name]  # A software driver compiles those slowly.
+QUICK = ["vectors", "softmax_symbolic", "columns", "selection", "scatter", "matmul"]
 
 
-@pytest.mark.parametrize("name", PROGRAMS if LONG else QUICK[::8])
+@pytest.mark.parametrize("name", PROGRAMS if LONG else QUICK)
 def test_each_candidate_gives_the_cpus_results(name, device):
     assert [*with_each_candidate(lambda: PROGRAMS[name].check(device))]
 

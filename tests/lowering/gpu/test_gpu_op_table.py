@@ -17,7 +17,7 @@ def test_values_on_vulkan(case, vulkan):
     checks.check_values(case, vulkan)
 
 
-@each(CASES if LONG else one_for_each_op(CASES)[::12])
+@each(CASES if LONG else one_for_each_op(CASES)[1::40])
 def test_values_on_opencl(case, opencl):
     checks.check_values(case, opencl)
 

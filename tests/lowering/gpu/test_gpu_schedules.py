@@ -23,7 +23,7 @@ from opweave.runtime.gpu.target import TYPICAL
 VULKAN = TYPICAL["vulkan"]
 # The least that Vulkan allows, with the features that these programs need.
 SMALLEST = replace(VULKAN, subgroup=1, most_threads=128, shared_bytes=2**14, fuses_fma=False)
-SLOW_TO_COMPILE = ["matmul_f16", "attention_gradients_f16"]
+SLOW_TO_COMPILE = ["matmul_f16", "attention_gradients_f16", "factorizations"]
 
 
 def images(program, target):

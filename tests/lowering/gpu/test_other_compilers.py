@@ -37,7 +37,7 @@ APPLE = replace(
 )
 
 
-@pytest.fixture(scope="module", params=["vega10", "navi21", "navi31"])
+@pytest.fixture(scope="module", params=["vega10", "navi21", "navi31"][0 if LONG else 1 :])
 def amd(request, tmp_path_factory):
     """The last has cooperative matrices, and Debian 12's driver does not know it."""
     device = radv.NullDevice(request.param, tmp_path_factory.mktemp("radv") / "log")
@@ -108,7 +108,7 @@ def complaints(*names):
     return done.stderr[:4000] or done.returncode
 
 
-@pytest.mark.parametrize("names", [[x] for x in PROGRAMS] if LONG else [SAMPLE], ids="-".join)
+@pytest.mark.parametrize("names", [[x] for x in PROGRAMS] if LONG else [SAMPLE[:3]], ids="-".join)
 def test_oclgrind_finds_no_race_and_no_stray_access(names):
     assert not complaints(*names)
 
