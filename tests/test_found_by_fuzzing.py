@@ -108,3 +108,12 @@ def test_a_size_of_clamped_slices_is_reshaped_at_every_length():
 
     graph = dsl.graph(positions, inputs=["f32[n, n]"])
     assert [graph(np.ones((n, n), "f4")).shape for n in (1, 2, 5)] == [(0, 0), (1, 1), (2, 4)]
+
+
+def test_only_the_slice_that_an_op_needs_whole_must_be_whole():
+    w = np.arange(6, dtype=np.float32).reshape(2, 3)
+    graph = dsl.graph(lambda x: x[-2:, -2:] @ w, inputs=["f32[m, n]"])
+    for x in (np.ones((1, 2), "f4"), np.ones((5, 4), "f4")):
+        np.testing.assert_array_equal(graph(x), x[-2:, -2:] @ w)
+    with pytest.raises(ValueError, match="does not have the shape"):
+        graph(np.ones((5, 1), "f4"))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from opweave import dims, dtypes, trees
 from opweave.devices import DeviceRef
 from opweave.dialect.core import graph, python_floats
-from opweave.dialect.core.nodes import Twin, Value, library
+from opweave.dialect.core.nodes import Block, Twin, Value, library
 from opweave.dialect.core.types import BufferType, Shape, TensorType
 from opweave.dims import Dim, Size
 from opweave.dtypes import DType
@@ -219,22 +219,33 @@ def assuming_long_axes(
     `x[:3]` of a symbolic axis has `min(n, 3)` elements. Where 3 are needed, that is checked at run
     time rather than refused.
     """
-
-    def settled(x: Any) -> Any:
-        shape = [*map(dims.unclamped, x.shape)] if isinstance(x, Value) else None
-        return (
-            x if shape is None or x.is_buffer or x.shape == shape else library.rebind_op(x, shape)
-        )
-
     try:
         return op(*args, **kwargs)
     except ShapeError:
         leaves, tree = trees.flatten((args, kwargs))
-        changed = [*map(settled, leaves)]
-        if all(map(operator.is_, leaves, changed)):
+        tensors = [x for x in leaves if isinstance(x, Value) and not x.is_buffer]
+        short = dict.fromkeys(str(n) for x in tensors for n in x.shape if dims.unclamped(n) != n)
+        if not short:
             raise
-    args, kwargs = tree.unflatten(changed)
-    return op(*args, **kwargs)
+
+    def call(assumed: Collection[str]) -> Result:
+        def settled(x: Any) -> Any:
+            if not isinstance(x, Value) or x.is_buffer:
+                return x
+            shape = [dims.unclamped(n) if str(n) in assumed else n for n in x.shape]
+            return x if x.shape == shape else library.rebind_op(x, shape)
+
+        args, kwargs = tree.unflatten([*map(settled, leaves)])
+        return op(*args, **kwargs)
+
+    # Only what the op needs is assumed. A user's function is not traced again to find that out.
+    needed = {*short}
+    for size in () if any(map(callable, leaves)) else short:
+        with suppress(ShapeError), graph.inside(Block()):  # Its ops are thrown away.
+            if fewer := needed - {size}:
+                call(fewer)
+                needed = fewer
+    return call(needed)
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
