@@ -42,11 +42,6 @@ def _is_as_stored(tensor: Any) -> bool:
     return bool(tensor.is_contiguous() and not is_lazy)
 
 
-def is_shareable(tensor: Any) -> bool:
-    """Whether `to_array` gives the tensor's own memory, in row-major order."""
-    return bool(tensor.is_cpu and _is_as_stored(tensor))
-
-
 def to_array(tensor: Any) -> Any:
     """A tensor's elements as a graph takes them."""
     if tensor.dtype is torch.bfloat16:  # PyTorch does not know NumPy's.
@@ -57,7 +52,7 @@ def to_array(tensor: Any) -> Any:
 def as_buffer(tensor: Any, device: str) -> dsl.Buffer | None:
     """The tensor's own memory, if a graph on `device` can write it."""
     if not tensor.is_cuda:
-        is_ours = device == "cpu" and is_shareable(tensor)
+        is_ours = device == "cpu" and tensor.is_cpu and _is_as_stored(tensor)
         return dsl.Buffer.sharing(to_array(tensor)) if is_ours else None
     is_there = parse_device(device) == ("cuda", tensor.__dlpack_device__()[1])
     if not (is_there and _is_as_stored(tensor)) or tensor.is_complex():

@@ -30,6 +30,15 @@ def bytes_of(element: str) -> int:
     return 8 if element == POINTER else int(element[1:]) // 8
 
 
+def intrinsic_attributes(name: str, operands: Sequence[Reg]) -> dict[str, Any]:
+    """Those of an `llvm.call_intrinsic` without operand bundles."""
+    return {
+        "intrin": ir.StringAttr.get(name),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
+        "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+    }
+
+
 @dataclass(eq=False)
 class _Scope:
     block: Any

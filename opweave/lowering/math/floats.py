@@ -27,6 +27,11 @@ class Format:
         """Adding this rounds a number to an integer, which lands in the sum's lowest bits."""
         return 1.5 * 2.0**self.fraction_bits
 
+    @property
+    def infinity(self) -> int:
+        """Its bits."""
+        return 2 * self.bias + 1 << self.fraction_bits
+
     def bits_of(self, value: float) -> int:
         return int(constant(value, self.dtype).detail)
 
@@ -35,10 +40,9 @@ class Format:
         return (biased << self.fraction_bits).bitcast(self.dtype)
 
 
-_FORMATS = {
-    DType.float32: Format(DType.float32, DType.int32, DType.uint32, 23, 127),
-    DType.float64: Format(DType.float64, DType.int64, DType.uint64, 52, 1023),
-}
+SINGLE = Format(DType.float32, DType.int32, DType.uint32, 23, 127)
+DOUBLE = Format(DType.float64, DType.int64, DType.uint64, 52, 1023)
+_FORMATS = {form.dtype: form for form in (SINGLE, DOUBLE)}
 
 
 def format_of(x: Scalar) -> Format:

@@ -97,10 +97,11 @@ def is_on_cuda(tensor: Any) -> bool:
 
 
 def _capsule(tensor: Any) -> Any:
+    tensor = tensor.detach().contiguous() if hasattr(tensor, "detach") else tensor
     if not (torch := sys.modules.get("torch")) or not isinstance(tensor, torch.Tensor):
         return tensor.__dlpack__(stream=_DEFAULT_STREAM)
     with torch.cuda.device(tensor.__dlpack_device__()[1]):  # It exports only from the current one.
-        return tensor.detach().contiguous().__dlpack__(stream=_DEFAULT_STREAM)
+        return tensor.__dlpack__(stream=_DEFAULT_STREAM)
 
 
 def borrow(tensor: Any) -> Resident:

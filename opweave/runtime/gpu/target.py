@@ -22,9 +22,7 @@ class Target:
     fuses_fma: bool = True  # Whether a multiply-add rounds once, which Vulkan leaves open.
     cuts_loops: bool = False  # Mesa's software driver ends a thread's loops after 65,535 trips.
     is_software: bool = False  # Whether a CPU stands in for the GPU.
-    becomes_metal: bool = (
-        False  # Whether the driver translates it by SPIRV-Cross, as MoltenVK does.
-    )
+    becomes_metal: bool = False  # Whether the driver translates it by SPIRV-Cross, like MoltenVK.
 
     @property
     def neighbours(self) -> int:

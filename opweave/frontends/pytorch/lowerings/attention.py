@@ -1,7 +1,6 @@
 """Scaled dot-product attention, in the fused forms that PyTorch picks."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from opweave.dsl import Value, ops
@@ -10,6 +9,7 @@ from opweave.frontends.pytorch.lowerings.shaping import fixed, pulled_back
 from opweave.frontends.pytorch.reports import UnsupportedError
 from opweave.frontends.shared.shapes import aligned, positions, respelled
 
+_ON_CPU = "_scaled_dot_product_flash_attention_for_cpu"
 _ON_CUDA = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
 
 
@@ -29,7 +29,7 @@ def _attend(
     scale: Any,
     from_last: bool = False,
 ) -> Value:
-    """PyTorch's causal diagonal starts at the first key. In flash attention it ends at the last."""
+    """PyTorch's causal diagonal starts at the first key. CUDA's flash op ends it at the last."""
     k, v = _shared_heads(q, k), _shared_heads(q, v)
     queries, keys = q.shape[2], k.shape[2]
     k, v = respelled(k, [*k.shape[:3], q.shape[3]]), respelled(v, [*v.shape[:2], keys, v.shape[3]])
@@ -42,73 +42,41 @@ def _attend(
     return ops.attention(q, k, v, mask, is_causal, scale)
 
 
-def _refuse_dropout(dropout_p: Any) -> None:
-    if fixed(dropout_p):
-        raise UnsupportedError("it has no lowering for dropout")
-
-
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
-def _attention(
-    call: Call,
-    q: Value,
-    k: Value,
-    v: Value,
-    dropout_p: Any = 0.0,
-    is_causal: bool = False,
-    attn_mask: Value | None = None,
-    scale: Any = None,
-) -> list[Value | None]:
-    _refuse_dropout(dropout_p)
-    if call.needs(1):
-        raise UnsupportedError("it has no lowering for the logarithm of each row's total")
-    return [_attend(q, k, v, attn_mask, is_causal, scale), None]
-
-
-@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
-def _attention_backward(
-    call: Call,
-    g: Value,
-    q: Value,
-    k: Value,
-    v: Value,
-    out: Value,
-    logsumexp: Value | None,
-    dropout_p: Any,
-    is_causal: bool,
-    attn_mask: Value | None = None,
-    scale: Any = None,
-) -> Sequence[Value]:
-    _refuse_dropout(dropout_p)
-    return pulled_back(lambda q, k, v: _attend(q, k, v, attn_mask, is_causal, scale), g, q, k, v)
-
-
-def _on_cuda(call: Call, *args: Any, **options: Any) -> tuple[Any, list[Value]]:
-    """The function that one of CUDA's ops computes, and its operands."""
+def _read(call: Call, *args: Any, **options: Any) -> tuple[Any, list[Value]]:
+    """The function that one of the forward or backward ops computes, and its operands."""
     names = (argument.name for argument in call.node.target._schema.arguments)
     given = dict(zip(names, args, strict=False)) | options
-    _refuse_dropout(given.get("dropout_p", 0))
-    is_causal, from_last = given.get("is_causal", False), "flash" in str(call.node.target)
+    if fixed(given.get("dropout_p", 0)):
+        raise UnsupportedError("it has no lowering for dropout")
+    name, is_causal = str(call.node.target), given.get("is_causal", False)
+    from_last = "flash" in name and _ON_CPU not in name
 
     def attend(q: Value, k: Value, v: Value, mask: Value | None = None) -> Value:
         return _attend(q, k, v, mask, is_causal, given.get("scale"), from_last)
 
-    operands = map(given.get, ("query", "key", "value", "attn_bias"))
+    operands = map(given.get, ("query", "key", "value", "attn_bias", "attn_mask"))
     return attend, [x for x in operands if x is not None]
+
+
+@lowers(getattr(aten, _ON_CPU))
+def _attention_on_cpu(call: Call, *args: Any, **options: Any) -> list[Value | None]:
+    attend, operands = _read(call, *args, **options)
+    if call.needs(1):
+        raise UnsupportedError("it has no lowering for the logarithm of each row's total")
+    return [attend(*operands), None]
 
 
 @lowers(*(getattr(aten, name) for name in _ON_CUDA))
 def _attention_on_cuda(call: Call, *args: Any, **options: Any) -> list[Value | None]:
-    attend, operands = _on_cuda(call, *args, **options)
+    attend, operands = _read(call, *args, **options)
     if any(map(call.needs, others := range(1, len(call.examples)))):
         raise UnsupportedError("it has no lowering for any result but the first")
     return [attend(*operands), *(None for _ in others)]
 
 
-@lowers(*(getattr(aten, f"{name}_backward") for name in _ON_CUDA))
-def _attention_backward_on_cuda(
-    call: Call, g: Value, *args: Any, **options: Any
-) -> list[Value | None]:
-    attend, operands = _on_cuda(call, g, *args, **options)
+@lowers(*(getattr(aten, f"{name}_backward") for name in (_ON_CPU, *_ON_CUDA)))
+def _attention_backward(call: Call, g: Value, *args: Any, **options: Any) -> list[Value | None]:
+    attend, operands = _read(call, g, *args, **options)
     count = 4 if call.needs(3) else 3
     found = pulled_back(lambda *xs: attend(*xs, *operands[count:]), g, *operands[:count])
     return [*found, None][: len(call.examples)]

@@ -11,7 +11,7 @@ import xxhash
 from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
 from opweave.lowering.codegen.arithmetic import Arithmetic
-from opweave.lowering.codegen.builder import POINTER, Reg, Word, vector_of
+from opweave.lowering.codegen.builder import POINTER, Reg, Word, intrinsic_attributes, vector_of
 
 # The alignment of tensors. Those that are mapped from a safetensors file may start at any byte.
 _ANYWHERE = 1
@@ -208,24 +208,12 @@ class Code(Arithmetic):
         )
 
     def intrinsic(self, name: str, *operands: Reg) -> None:
-        sizes = {
-            "operandSegmentSizes": f"array<i32: {len(operands)}, 0>",
-            "op_bundle_sizes": "array<i32>",
-        }
-        attributes = {key: mlir.attribute(text) for key, text in sizes.items()}
-        self.effect("llvm.call_intrinsic", operands, intrin=ir.StringAttr.get(name), **attributes)
+        self.effect("llvm.call_intrinsic", operands, **intrinsic_attributes(name, operands))
 
     def computed(self, intrinsic: str, element: str, lanes: int, *operands: Reg) -> Reg:
         """The result of an intrinsic that has no effects."""
-        return self.pure(
-            "llvm.call_intrinsic",
-            element,
-            lanes,
-            operands,
-            intrin=ir.StringAttr.get(intrinsic),
-            operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
-            op_bundle_sizes=mlir.attribute("array<i32>"),
-        )
+        attributes = intrinsic_attributes(intrinsic, operands)
+        return self.pure("llvm.call_intrinsic", element, lanes, operands, **attributes)
 
     def _inline(
         self, text: str, rules: Sequence[str], *args: Word, returns: str = "", lanes: int = 0

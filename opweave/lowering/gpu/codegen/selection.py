@@ -17,7 +17,8 @@ from opweave.kernel.steps import is_long
 from opweave.lowering.codegen.builder import Reg
 from opweave.lowering.gpu.codegen.frame import Frame, Phases
 from opweave.lowering.gpu.codegen.reduction import butterfly
-from opweave.lowering.gpu.codegen.sites import Site, below
+from opweave.lowering.gpu.codegen.sites import below
+from opweave.lowering.gpu.codegen.sort import write_rank
 from opweave.lowering.gpu.schedules.ordered import Selection
 
 LAST = 2**63 - 1  # As a key and a position, it stands for no element.
@@ -36,11 +37,6 @@ def _read_key(stage: Stage, frame: Frame, row: Size, place: Size) -> Pair:
     frame.check([stage], [site])
     pair = site(stage.value), scalar.index(place)
     return frame.scalars([scalar.select(site.inside(stage.inner), x, LAST) for x in pair])
-
-
-def _write_rank(stage: Stage, frame: Frame, row: Size, rank: Size, pair: Pair) -> None:
-    site = frame.along(stage.outer, row)[0] | Site(dict.fromkeys(stage.inner, rank))
-    frame.write(stage.target, {site.index(stage.offset): pair[1]})
 
 
 def _through(pairs: Memory, rows: Size, length: Size) -> tuple[Reader, Writer]:
@@ -66,7 +62,7 @@ def emit_selection(phases: Phases, kernel: Kernel, schedule: Selection) -> None:
         _select(phases, stage, schedule, parts, schedule.held, read, write)
         read = again
     trips = dims.ceil_divide(length, schedule.lanes)
-    _select(phases, stage, schedule, 1, trips, read, functools.partial(_write_rank, stage))
+    _select(phases, stage, schedule, 1, trips, read, functools.partial(write_rank, stage))
 
 
 def _select(

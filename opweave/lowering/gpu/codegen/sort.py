@@ -19,6 +19,12 @@ from opweave.lowering.gpu.targets.code import resize
 from opweave.lowering.schedules import power_of_two
 
 
+def write_rank(stage: Stage, frame: Frame, row: Size, rank: Size, pair: list[Reg]) -> None:
+    """Of a key and its first position, the result holds the position."""
+    site = frame.along(stage.outer, row)[0] | Site(dict.fromkeys(stage.inner, rank))
+    frame.write(stage.target, {site.index(stage.offset): pair[1]})
+
+
 class _Sorter:
     def __init__(self, phases: Phases, stage: Stage, threads: int) -> None:
         self.phases, self.stage, self.threads = phases, stage, threads
@@ -37,11 +43,8 @@ class _Sorter:
         """Into the result if sorted runs of length `run` are whole rows."""
         position = frame.name(place, self.length)
         with frame.code.when(run >= frame.index(self.length, "i64")) as otherwise:
-            site = frame.along(self.stage.outer, row)[0] | Site(
-                dict.fromkeys(self.stage.inner, position)
-            )
             with frame.when(below(position, self.stage.sorted_count)):
-                frame.write(self.stage.target, {site.index(self.stage.offset): pair[1]})
+                write_rank(self.stage, frame, row, position, pair)
         if self.pairs:
             with otherwise():
                 frame.write(

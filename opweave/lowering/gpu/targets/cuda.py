@@ -11,7 +11,7 @@ from opweave.dialect import mlir
 from opweave.dialect.mlir import ir
 from opweave.dtypes import DType
 from opweave.lowering.codegen.arithmetic import Arithmetic
-from opweave.lowering.codegen.builder import Reg, Word, bytes_of
+from opweave.lowering.codegen.builder import Reg, Word, bytes_of, intrinsic_attributes
 from opweave.lowering.gpu.targets.code import Place
 from opweave.lowering.gpu.targets.pointers import ATOMICS, SHARED, PointerCode
 from opweave.runtime.gpu.target import Target
@@ -66,13 +66,9 @@ class CudaCode(PointerCode):
 
     def math(self, name: str, *operands: Reg) -> Reg:
         # As `math` ops they would become calls to libdevice, which only the toolkit has.
-        return self.apply(
-            "llvm.call_intrinsic",
-            *operands,
-            intrin=ir.StringAttr.get(f"llvm.{_INTRINSICS.get(name, name.removeprefix('math.'))}"),
-            operandSegmentSizes=ir.DenseI32ArrayAttr.get([len(operands), 0]),
-            op_bundle_sizes=ir.DenseI32ArrayAttr.get([]),
-        )
+        intrinsic = f"llvm.{_INTRINSICS.get(name, name.removeprefix('math.'))}"
+        attributes = intrinsic_attributes(intrinsic, operands)
+        return self.apply("llvm.call_intrinsic", *operands, **attributes)
 
     def multiply_add(self, a: Reg, b: Reg, total: Reg) -> Reg:
         return self.math("math.fma", a, b, total) if total.element[0] == "f" else a * b + total

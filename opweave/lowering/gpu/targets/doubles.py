@@ -6,24 +6,13 @@ result is correctly rounded.
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from opweave.lowering.codegen.builder import Reg
+from opweave.lowering.math.floats import DOUBLE, SINGLE, Format
 
 SIGN, INFINITY, NAN = -(2**63), 0x7FF << 52, 0xFFF << 51
 _MINUS_ONE, _WHOLE = 0xBFF << 52, (1023 + 52) << 52  # From the second on, all are integers.
-
-
-class Format(NamedTuple):
-    fraction: int
-    bias: int
-
-    @property
-    def infinity(self) -> int:
-        return 2 * self.bias + 1 << self.fraction
-
-
-DOUBLE, SINGLE = Format(52, 1023), Format(23, 127)
 
 
 def _where(condition: Reg, yes: Any, no: Any) -> Reg:
@@ -66,8 +55,8 @@ def _shifted(x: Reg, count: Reg) -> Reg:
 
 def _fields(size: Reg, kind: Format = DOUBLE) -> tuple[Reg, Reg]:
     """Digits, and the power of two that they are multiplied by."""
-    field = size.code.maximum(size >> kind.fraction, 1)
-    return size - (field - 1 << kind.fraction), field - (kind.bias + kind.fraction)
+    field = size.code.maximum(size >> kind.fraction_bits, 1)
+    return size - (field - 1 << kind.fraction_bits), field - (kind.bias + kind.fraction_bits)
 
 
 def _unpack(size: Reg) -> tuple[Reg, Reg]:
@@ -79,12 +68,12 @@ def _unpack(size: Reg) -> tuple[Reg, Reg]:
 
 def _round(digits: Reg, power: Reg, kind: Format = DOUBLE) -> Reg:
     """The size nearest to `digits * 2 ** power`."""
-    zeros, dropped = _leading_zeros(digits), 63 - kind.fraction
+    zeros, dropped = _leading_zeros(digits), 63 - kind.fraction_bits
     field = power - zeros + (63 + kind.bias)
     aligned = _shifted(digits << zeros, 1 - field)
     kept = aligned >> dropped
     goes_up = (aligned & 2**dropped - 1) + (kept & 1) > 2 ** (dropped - 1)
-    size = (_clamp(field - 1, 2 * kind.bias) << kind.fraction) + kept + _bit(goes_up)
+    size = (_clamp(field - 1, 2 * kind.bias) << kind.fraction_bits) + kept + _bit(goes_up)
     return _where(digits.eq(0), 0, _where(field > 2 * kind.bias, kind.infinity, size))
 
 
@@ -211,7 +200,7 @@ def compare(predicate: str, a: Reg, b: Reg) -> Reg:
 
 
 def _converted(size: Reg, source: Format, target: Format) -> Reg:
-    special = _bit(size > source.infinity) << target.fraction - 1 | target.infinity
+    special = _bit(size > source.infinity) << target.fraction_bits - 1 | target.infinity
     return _where(size >= source.infinity, special, _round(*_fields(size, source), target))
 
 
