@@ -117,3 +117,15 @@ def test_only_the_slice_that_an_op_needs_whole_must_be_whole():
         np.testing.assert_array_equal(graph(x), x[-2:, -2:] @ w)
     with pytest.raises(ValueError, match="does not have the shape"):
         graph(np.ones((5, 1), "f4"))
+
+
+@pytest.mark.parametrize("type_", ["i64[0, 3]", "i64[n, 3]"])
+def test_an_upstream_pass_keeps_the_result_of_a_reduction_of_nothing(type_):
+    def reduce(x):
+        zeros = ops.zeros_like(x)
+        return ops.prod(x, 0), ops.prod(zeros, 0), ops.all(zeros, 0), ops.any(zeros + 1, 0)
+
+    graph = dsl.graph(reduce, inputs=[type_], passes=["func.func(linalg-fuse-elementwise-ops)"])
+    for x in [np.full((n, 3), 2) for n in ([0, 2] if "n" in type_ else [0])]:
+        expected = x.prod(0), (0 * x).prod(0), (0 * x).all(0), x.any(0)
+        assert_array_equal([np.asarray(y)[0] for y in graph(x)], expected)

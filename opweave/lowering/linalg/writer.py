@@ -94,6 +94,21 @@ class _Writer:
             ir.Operation.create("linalg.yield", [], results)
         return list(generic.results)
 
+    def _reduced(self, stage: Stage) -> Any:
+        """A reduction, whose result for no terms is spelled out where MLIR could lose it.
+
+        MLIR folds `total * 0` and its like among integers. It then drops the initial value of a
+        generic whose body no longer reads it, though that is the result if there are no terms.
+        """
+        target, (total,) = stage.target, self._generic(stage, [stage.value])
+        last = extent_of(stage.inner) - 1
+        if target.dtype.is_float() or stage.combine is Combiner.ADD or dims.is_nonnegative(last):
+            return total
+        self.tensors[target] = total
+        found = scalar.load(target, [loop.dim for loop in stage.outer])
+        value = scalar.select(scalar.nonnegative(last), found, stage.neutral)
+        return self._generic(Stage("map", target, stage.outer, 0, value), [value])[0]
+
     def _in_turn(self, stage: Stage, target: Any) -> Any:
         """One loop, of which each trip stores as large a slice of `target` as it can."""
         stage = as_sequence(stage)
@@ -143,7 +158,9 @@ class _Writer:
 
     def stage(self, stage: Stage) -> Any:
         target, kind = stage.target, stage.kind
-        if kind in ("map", "reduce"):
+        if kind == "reduce":
+            return self._reduced(stage)
+        if kind == "map":
             return self._generic(stage, [stage.value])[0]
         first = [self.tensors[x] for x in self.kernel.inputs[: self.kernel.is_in_place]]
         if self.only_upstream and kind == "sort":
