@@ -17,6 +17,7 @@ from multiprocessing.connection import wait
 import torch
 from machines import emulated
 
+from fuzz.comparisons import forced
 from fuzz.oracle import Expectation
 from fuzz.trials import COMPARISONS, Trial, compare
 from opweave.errors import DeviceError
@@ -69,7 +70,9 @@ def _work(pipe):
     def action(name, program):
         pipe.send(("program", str(program)))
         if compare(name, program):
-            pipe.send(("count", "given static shapes"))
+            pipe.send(("counts", {"given static shapes": 1}))
+        pipe.send(("schedules", dict(forced)))
+        forced.clear()
 
     while trial := pipe.recv():
         _restart_watchdog()
@@ -128,8 +131,10 @@ def outcomes(trials, processes, counts):
             match worker.receive():
                 case "program", text:
                     worker.program = text
-                case "count", name:
-                    counts[name] += 1
+                case "counts", more:
+                    counts.update(more)
+                case "schedules", more:
+                    forced.update(more)
                 case _, reason:
                     yield worker.trial, worker.program, reason
                     feed(busy.pop(pipe))
@@ -196,7 +201,8 @@ def main():
     times = os.times()
     each = (times.children_user + times.children_system) / args.count
     print(f"Seed {args.seed}: {len(distinct)} distinct graphs, {each:.3f} CPU-seconds each")
-    print(", ".join(f"{name}: {count}" for name, count in sorted(counts.items())))
+    for title, counter in (("Comparisons", counts), ("Schedules drawn", forced)):
+        print(f"{title}:", ", ".join(f"{name} {n}" for name, n in sorted(counter.items())))
     if failed:
         sys.exit(f"Failed: {sorted(failed)}. Add --shrink NUMBER to shrink one.")
     return None

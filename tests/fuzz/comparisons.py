@@ -1,5 +1,6 @@
 """What is done with a program. Each comparison raises if something differs."""
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -32,6 +33,7 @@ UPSTREAM_PASSES = [
     "canonicalize", "cse", "linalg-fuse-elementwise-ops", "linalg-fold-unit-extent-dims",
     "linalg-inline-scalar-operands", SPECIALIZE, "loop-invariant-code-motion", "sccp",
 ]  # fmt: skip
+forced = collections.Counter()  # How often each family of schedules has been drawn.
 
 
 @contextlib.contextmanager
@@ -127,12 +129,18 @@ def through_linalg(program):
         run([name for name in upstream if name != SPECIALIZE])
 
 
+def _family(schedule):
+    kind = type(schedule)
+    return f"{'GPU ' * ('.gpu.' in kind.__module__)}{kind.__name__}"
+
+
 def scheduled(compare, program):
     """Another comparison, with a schedule drawn at random for each kernel."""
     draw, drawn = _random(program), []
 
     def choose(kernel, candidates):
         drawn.append(draw.choice(candidates))
+        forced[_family(drawn[-1])] += 1
         return drawn[-1]
 
     try:

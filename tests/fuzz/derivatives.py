@@ -3,9 +3,9 @@
 import numpy as np
 
 from fuzz.oracle import Expectation, MismatchError
-from fuzz.program import FLOATS
+from fuzz.program import INEXACT, paired
 from fuzz.reference import Reference
-from fuzz.rounding import is_float
+from fuzz.rounding import is_complex, is_inexact, real_dtype
 from opweave import dsl
 from opweave.dsl import ops
 
@@ -24,7 +24,7 @@ def _both_modes(program, varied):
             given = dict(zip(names, args, strict=True)) | dict(zip(varied, primals, strict=True))
             buffers = [_buffer_with(x) if name[0] == "b" else x for name, x in given.items()]
             results = [*function(*buffers), *(x[...] if x.is_buffer else x for x in buffers)]
-            return [x for x in results if x.dtype.is_float()], results
+            return [x for x in results if x.dtype.is_float() or x.dtype.is_complex()], results
 
         primals = [args[names.index(name)] for name in varied]
         _, pushed, results = dsl.jvp(floats, primals, tangents, has_aux=True)
@@ -45,17 +45,20 @@ def _buffer_with(x):
 def _wave(y):
     """A cotangent. It is made in the graph, since a size may depend on the data."""
     positions = ops.reshape(ops.range(0, y.type.size), y.shape)
-    return ops.cast(positions * 5 % 7 - 3, y.dtype)
+    wave = ops.cast(positions * 5 % 7 - 3, y.dtype)
+    return wave + 1j if y.dtype.is_complex() else wave
 
 
 def _tangent(x, rng):
+    if is_complex(x):
+        return paired(_tangent(x.real, rng), _tangent(x.imag, rng))
     unmoved = np.isfinite(x) & (np.abs(x) > UNMOVED)
     return np.array(np.where(unmoved, 0, rng.normal(size=x.shape)), x.dtype)
 
 
 def derivatives(program):
     names = program.parameters
-    varied = [name for name in names if program.inputs[name].dtype in FLOATS]
+    varied = [name for name in names if program.inputs[name].dtype in INEXACT]
     graph = _both_modes(program, varied)
     for call in range(len(program.calls)):
         expected, rng = Expectation(program, call), np.random.default_rng(call)
@@ -66,7 +69,8 @@ def derivatives(program):
         pushed, cotangents, pulled = ([np.asarray(x) for x in part] for part in parts)
         reference = Reference()
         expected.run(reference)
-        if reference.largest < LARGEST and all(x.dtype == np.float64 for x in pushed + pulled):
+        precise = all(real_dtype(x.dtype) == np.float64 for x in pushed + pulled)
+        if reference.largest < LARGEST and precise:
             _check_transposes(tangents, pushed, cotangents, pulled)
             if "stop_gradient" not in str(program):
                 direction = dict(zip(varied, tangents, strict=True))
@@ -74,9 +78,9 @@ def derivatives(program):
 
 
 def _check_transposes(tangents, pushed, cotangents, pulled):
-    """<J t, c> = <t, J' c>. A slope that is infinite somewhere leaves nothing to compare."""
+    """Re <J t, c> = Re <t, J' c>. A slope that is infinite somewhere leaves nothing to compare."""
     forward, backward = (
-        np.concatenate([[0.0], *(np.ravel(x * y) for x, y in zip(xs, ys, strict=True))])
+        np.concatenate([[0.0], *(np.ravel(x * y).real for x, y in zip(xs, ys, strict=True))])
         for xs, ys in ((pushed, cotangents), (tangents, pulled))
     )
     scale = 1 + np.abs(forward).sum() + np.abs(backward).sum()
@@ -91,7 +95,7 @@ def _moved(arguments, direction, step):
 def _differences(expected, arguments, direction):
     """For each float result, its slopes between the steps, or None if its shape changes."""
     runs = (expected.run(Reference(), _moved(arguments, direction, step)) for step in STEPS)
-    for ys in zip(*(filter(is_float, values) for values in runs), strict=True):
+    for ys in zip(*(filter(is_inexact, values) for values in runs), strict=True):
         if len({y.shape for y in ys}) > 1:
             yield None
         else:

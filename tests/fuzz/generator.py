@@ -6,8 +6,8 @@ from dataclasses import replace
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from fuzz import control, layers, library, statements
-from fuzz.program import FLOATS, INTEGERS, Program
+from fuzz import control, layers, library, matrices, statements
+from fuzz.program import COMPLEX, FLOATS, INTEGERS, Program
 from fuzz.writer import Writer
 
 
@@ -17,7 +17,7 @@ def _kinds(module, names):
 
 # A program draws on a few families only, so that the ops of each meet one another often.
 FAMILIES = {
-    "elementwise": _kinds(statements, "binary unary function compare select cast create"),
+    "elementwise": _kinds(statements, "binary unary function compare select cast create pair"),
     "views": _kinds(statements, "permute reshape broadcast subscript pad join"),
     "layout": _kinds(statements, "permute reshape repeat subscript window band split roll join"),
     "indices": _kinds(statements, "gather gather scatter scatter ragged"),
@@ -26,7 +26,8 @@ FAMILIES = {
     "products": _kinds(layers, "matmul matmul matmul attention"),
     "images": _kinds(layers, "convolution convolution convolution pool pool fold resize"),
     "others": _kinds(layers, "quantized fourier loss")
-    + _kinds(statements, "random custom collective"),
+    + _kinds(statements, "random custom collective")
+    + _kinds(matrices, "factorize"),
     "library": _kinds(library, "function move reduce layer"),
     "buffers": _kinds(control, "load store store_slice store_slice update"),
     "control": _kinds(control, "cond cond loop loop scan call"),
@@ -37,8 +38,8 @@ SIZES = [[(11, 6), (20, 37), (13, 16)], [(64, 9), (35, 70), (18, 131)], [(1, 2),
 
 
 @st.composite
-def programs(draw, size=4, static=False, floats=tuple(FLOATS), without=()):
-    """Programs of about `size` statements, which a derivative suits if `floats` is only f64."""
+def programs(draw, size=4, static=False, tame=False, without=()):
+    """Programs of about `size` statements, which a derivative suits if they are `tame`."""
 
     def choose(options):
         return draw(st.sampled_from(options))
@@ -50,9 +51,8 @@ def programs(draw, size=4, static=False, floats=tuple(FLOATS), without=()):
     for _ in range(choose([1, 2, 2, 3])):
         family = [kind for kind in FAMILIES[choose([*FAMILIES])] if kind.__name__ not in without]
         kinds += family * (12 // len(family))
-    tame = floats == ("f64",)
-    common = [*floats, *["f32"] * 4 * (not tame)]
-    main = choose(common * 3 + [*INTEGERS] * (not tame))
+    common = ["f64"] if tame else [*FLOATS, *["f32"] * 4]
+    main = choose(common * 3 + (["c128"] if tame else [*INTEGERS, *COMPLEX, *COMPLEX]))
     dtypes = [main] * 4 + [choose(common), choose([*INTEGERS, "bool"])]
     program = Program({}, calls, [], [], seed=draw(st.integers(0, 255)))
     writer = Writer(draw, program, kinds, dtypes, tame)

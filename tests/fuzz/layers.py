@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from fuzz.program import FLOATS, NUMBERS
+from fuzz.program import COMPLEX, ENCODINGS, FLOATS, INEXACT, NUMBERS
 from fuzz.rounding import require
 from fuzz.statements import MATRICES, WITH_AXES
 
@@ -31,7 +31,7 @@ def matmul(w):
 
 
 def quantized(w):
-    name, blocks = w.choose(["Q4_0", "Q4_K", "Q6_K"]), w.integer(1, 2)
+    name, blocks = w.choose(ENCODINGS), w.integer(1, 2)
     count, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]
     dtype = w.dtype(FLOATS)
     require(dtype in FLOATS and dtype != "f64")  # Its weights are f32.
@@ -147,8 +147,8 @@ def resize(w):
 
 
 def fourier(w):
-    x = w.pick(FLOATS, range(1, 5))
-    axis, name = w.axis(x), w.choose(["rfft", "irfft"])
+    x = w.pick(INEXACT, range(1, 5))
+    axis, name = w.axis(x), w.choose(["fft", "ifft"] if x.dtype in COMPLEX else ["rfft", "irfft"])
     require(x.static(axis))
     w.let(f"ops.{name}({x}, {w.choose([8, 2, 5, 12, 17, 64])}, {axis})")
 

@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from fuzz.program import FLOATS, NUMBERS
+from fuzz.program import COMPLEX, FLOATS, INEXACT, NUMBERS
 from fuzz.reference import COMPUTED, EXACT
 from fuzz.rounding import computed, require
 from fuzz.statements import MATRICES, WITH_AXES
 
-FUNCTIONS = "asin asinh atan cosh sinh tan exp2 log2 log10 reciprocal square frac erfinv i0".split()
+ANALYTIC = "asin asinh atan cosh sinh tan exp2 log2 log10 reciprocal square".split()
+FUNCTIONS = [*ANALYTIC, "frac", "erfinv", "i0"]
 ACTIVATIONS = "elu selu leaky_relu logsigmoid mish softplus softsign hardtanh relu6".split()
 
 
@@ -81,7 +82,9 @@ EXACT |= {
 
 
 def function(w):
-    x = w.pick(FLOATS)
+    x = w.pick(INEXACT)
+    if x.dtype in COMPLEX:
+        return w.let(f"ops.{w.choose(ANALYTIC)}({x})")
     if w.chance(0.25):
         y = w.partner(x)
         return w.let(f"ops.{w.choose([f'hypot({x}, {y})', f'lerp({x}, {y}, 0.25)'])}")
@@ -107,7 +110,7 @@ def reduce(w):
     x, name = w.pick(NUMBERS, WITH_AXES), w.choose(["prod", "cumprod", "any", "all"])
     axis = w.axis(x)
     # In a long product, the order decides what overflows or underflows on the way.
-    if "prod" in name and x.dtype in FLOATS:
+    if "prod" in name and x.dtype in INEXACT:
         require(np.max(x.shape[axis]) < 9 and w.holds(x, _is_moderate))
     w.let(f"ops.{name}({x}, {axis})")
 

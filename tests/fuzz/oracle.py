@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from fuzz.reference import Reference
-from fuzz.rounding import Noise, is_float
+from fuzz.rounding import Noise, is_complex, is_float
 
 ULPS = [32, 8, 1, 32, 0.5, 4]  # The noise of successive runs.
 RUNS = [2, 6, 24, 120]  # More are made only while some element is unexplained.
@@ -68,6 +68,8 @@ class Expectation:
 
 def _distance(x, y):
     """0 where they are the same. Integers, and NaN and a number, are infinitely far apart."""
+    if is_complex(x):
+        return np.maximum(_distance(x.real, y.real), _distance(x.imag, y.imag))
     if not is_float(x):
         return np.where(x == y, 0, np.inf)
     x, y = x.astype(np.float64), y.astype(np.float64)

@@ -12,10 +12,20 @@ from opweave import dsl
 
 FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 INTEGERS = {f"{sign[0]}{n}": f"{sign}{n}" for sign in ("int", "uint") for n in (8, 16, 32, 64)}
-NUMBERS = FLOATS | INTEGERS
+COMPLEX = {"c64": np.complex64, "c128": np.complex128}
+REALS, INEXACT = FLOATS | INTEGERS, FLOATS | COMPLEX
+NUMBERS = REALS | COMPLEX
 DTYPES = {name: np.dtype(dtype) for name, dtype in (NUMBERS | {"bool": bool}).items()}
+PARTS = {"c64": "f32", "c128": "f64"}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+ENCODINGS = [encoding.name for encoding in dsl.QuantizationEncoding if encoding.is_gguf]
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 1e-7, 300.0, -7e4, 3e9]
+
+
+def paired(real, imag):
+    """Not `real + 1j * imag`, in which an infinite part would make the other a NaN."""
+    pairs = np.stack(np.broadcast_arrays(real, imag), -1).copy()
+    return pairs.view(np.result_type(pairs, np.complex64))[..., 0]
 
 
 @dataclass(frozen=True)
@@ -32,12 +42,15 @@ class Input:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
     def array(self, rng, sizes):
+        if self.dtype in COMPLEX:
+            part = replace(self, dtype=PARTS[self.dtype])
+            return paired(part.array(rng, sizes), part.array(rng, sizes))
         shape, dtype = [sizes.get(n, n) for n in self.shape], DTYPES[self.dtype]
         if self.fill == "index":
             bound = sizes.get(self.bound, self.bound)
             values = rng.integers(-bound * (dtype.kind == "i"), bound, shape)
-        elif self.fill.startswith("Q"):
-            return references.quantized(self.fill, shape[0], self.bound).draw(rng, {})
+        elif self.fill in ENCODINGS:
+            return references.moderate_blocks(rng, self.fill, shape[0], self.bound)
         elif self.dtype == "bool":
             values = rng.random(shape) < 0.5
         elif self.fill == "ties":

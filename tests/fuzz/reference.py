@@ -7,8 +7,8 @@ import torch
 from table import references
 from torch.nn import functional
 
-from fuzz.program import FLOATS, NAMES
-from fuzz.rounding import computed, is_float, promoted, require, rounded
+from fuzz.program import FLOATS, NAMES, paired
+from fuzz.rounding import computed, is_complex, is_float, is_inexact, promoted, require, rounded
 
 
 class Reference:
@@ -194,8 +194,12 @@ def _custom(name, device, values, types):
 
 
 def _divide(ops, a, b):
-    a, b = (x if is_float(x) else x.astype(np.float64) for x in promoted(a, b))
+    a, b = (x if is_inexact(x) else x.astype(np.float64) for x in promoted(a, b))
     return computed(torch.div, None, 2, "result")(ops, a, b)
+
+
+def _if_complex(function, otherwise):
+    return lambda ops, x: (computed(function) if is_complex(x) else otherwise)(ops, x)
 
 
 _FUNCTIONS = "acos atanh cos erf erfc exp expm1 log log1p rsqrt sin sqrt tanh"
@@ -208,7 +212,11 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "mod": computed(torch.remainder, np.mod, 2, "result"),
     "floor_divide": computed(torch.floor_divide, np.floor_divide, 2),
     "relu": computed(torch.relu, lambda x: np.maximum(x, 0), errs="exact"),
-    "sign": computed(lambda x: torch.where(x != x, x, x.sign()), np.sign, errs="exact"),
+    "abs": _if_complex(torch.abs, lambda _, x: np.abs(x)),
+    "sign": _if_complex(
+        torch.sgn, computed(lambda x: torch.where(x != x, x, x.sign()), np.sign, errs="exact")
+    ),
+    "angle": computed(torch.angle),
     "sigmoid": computed(_sigmoid, errs="result"),
     "gelu": computed(_gelu, errs="absolute", finite=True),  # It adds 1 to erf, as PyTorch does.
     "silu": computed(lambda x: x * _sigmoid(x), finite=True),
@@ -239,6 +247,8 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "resize": computed(_resize, errs="largest", finite=True),
     "rfft": computed(references.rfft, errs="largest", finite=True),
     "irfft": computed(references.irfft, errs="largest", finite=True),
+    "fft": computed(torch.fft.fft, errs="largest", finite=True),
+    "ifft": computed(torch.fft.ifft, errs="largest", finite=True),
     "dropout": computed(_dropout),
     "_qmatmul": computed(lambda x, weights: x @ weights.T, finite=True),
     "qmatmul": lambda ops, encoding, _, x, blocks: ops._qmatmul(
@@ -251,7 +261,7 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "allreduce": lambda ops, xs, _: [ops.add(*xs)] * 2,
 }
 
-_SAME = "abs floor trunc logical_and logical_or logical_xor logical_not bitwise_not"
+_SAME = "conj real imag floor trunc logical_and logical_or logical_xor logical_not bitwise_not"
 _PAIRS = "equal not_equal greater greater_equal bitwise_and bitwise_or bitwise_xor"
 _PAIRS += " bitwise_left_shift bitwise_right_shift"
 EXACT = {name: getattr(np, name) for name in _SAME.split()}
@@ -266,6 +276,7 @@ EXACT |= {name: _pairwise(getattr(np, name)) for name in _PAIRS.split()} | {
     "is_nan": np.isnan,
     "is_inf": np.isinf,
     "cast": _cast,
+    "complex": paired,
     "stop_gradient": lambda x: x,
     "where": lambda condition, x, y: np.where(condition, *promoted(x, y)),
     "argmax": lambda x, axis: np.argmax(_comparable(x), axis, keepdims=True),

@@ -1,6 +1,6 @@
 """Statements on tensors of any shape. Each function writes one, or is refused and undone."""
 
-from fuzz.program import FLOATS, INTEGERS, NUMBERS
+from fuzz.program import COMPLEX, FLOATS, INEXACT, INTEGERS, NUMBERS, PARTS, REALS
 from fuzz.rounding import require
 from opweave import dsl
 from opweave.dsl import ops
@@ -18,17 +18,18 @@ def unary(w):
     x = w.pick()
     if x.dtype == "bool":
         return w.let(f"ops.logical_not({x})")
-    names = "negate abs relu sign " + (
-        "floor round trunc is_nan is_inf stop_gradient" if x.dtype in FLOATS else "bitwise_not"
-    )
+    names = "negate abs sign " + ("conj real imag angle" if x.dtype in COMPLEX else "relu")
+    names += " round is_nan is_inf stop_gradient" if x.dtype in INEXACT else " bitwise_not"
+    names += " floor trunc" * (x.dtype in FLOATS)
     return w.let(f"ops.{w.choose(names.split())}({x})")
 
 
 def function(w):
-    x = w.pick(FLOATS)
-    names = "tanh exp sigmoid sin cos erf erfc expm1 silu gelu sqrt rsqrt log log1p acos atanh"
+    x = w.pick(INEXACT)
+    names = "tanh exp sin cos expm1 sqrt rsqrt log log1p acos atanh"
+    names += " sigmoid erf erfc silu gelu" * (x.dtype in FLOATS)
     name = w.choose(names.split())
-    if name in ("sqrt", "rsqrt", "log", "log1p") and not w.chance(0.2):
+    if name in ("sqrt", "rsqrt", "log", "log1p") and x.dtype in FLOATS and not w.chance(0.2):
         x = f"ops.abs({x})"
     mode = f", '{w.choose(['none', 'tanh', 'quick'])}'" * (name == "gelu")
     w.let(f"ops.{name}({x}{mode})")
@@ -42,12 +43,17 @@ def _operands(w, x):
     return w.shuffled([x, w.partner(x, w.dtype() if w.chance(0.15) else None)])
 
 
+def _are_real(*operands):
+    return not any(getattr(x, "dtype", None) in COMPLEX for x in operands)
+
+
 def binary(w):
     x = w.pick()
     if x.dtype == "bool":
         return w.let(f"ops.logical_{w.choose(['and', 'or', 'xor'])}({x}, {w.partner(x)})")
     a, b = _operands(w, x)
-    names = "add add add sub sub mul mul mul div max min pow mod floor_divide".split()
+    names = "add add add sub sub mul mul mul div pow".split()
+    names += "max min mod floor_divide".split() * _are_real(a, b)
     if all(getattr(y, "dtype", x.dtype) in INTEGERS for y in (a, b)):
         names += [f"bitwise_{name}" for name in "and or xor left_shift right_shift".split()]
     return w.let(f"ops.{w.choose(names)}({a}, {b})")
@@ -55,7 +61,8 @@ def binary(w):
 
 def compare(w):
     a, b = _operands(w, w.pick(NUMBERS))
-    return w.let(f"ops.{w.choose(['greater', 'greater_equal', 'equal', 'not_equal'])}({a}, {b})")
+    names = ["equal", "not_equal"] + ["greater", "greater_equal"] * _are_real(a, b)
+    return w.let(f"ops.{w.choose(names)}({a}, {b})")
 
 
 def _positions(w, x):
@@ -78,7 +85,12 @@ def select(w):
 
 
 def cast(w):
-    w.let(f"ops.cast({w.pick()}, {w.choose(w.dtypes)})")
+    w.let(w.cast(w.pick(), w.choose(w.dtypes)))
+
+
+def pair(w):
+    x = w.pick(PARTS.values())
+    w.let("ops.complex({}, {})".format(*w.shuffled([x, w.partner(x)])))
 
 
 def create(w):
@@ -158,7 +170,7 @@ def window(w):
 def pad(w):
     x = w.pick(ranks=WITH_AXES)
     paddings = [w.choose([0, 0, 1, 2, 9]) for _ in range(2 * x.rank)]
-    w.let(f"ops.pad({x}, {paddings}, value={w.scalar(x.dtype)})")
+    w.let(f"ops.pad({x}, {paddings}, value={w.scalar(PARTS.get(x.dtype, x.dtype))})")
 
 
 def band(w):
@@ -206,7 +218,7 @@ def gather(w):
         case 1:
             return w.let(f"ops.gather_nd({x}, {_tuples(w, x)})")
         case 2:
-            y = w.like(w.dtype(NUMBERS), x.shape)
+            y = w.like(w.dtype(REALS), x.shape)
             at = f"ops.{w.choose(['argmax', 'argmin'])}({y}, {axis})"
             return w.let(f"ops.take_along_axis({x}, {at}, {axis})")
     at = w.indices(x.shape[axis], w.choose([[w.length()], [x.shape[axis]], [2, 3], []]))
@@ -252,7 +264,7 @@ def reduce(w):
     x = w.pick(NUMBERS, WITH_AXES)
     axes = tuple(sorted(w.shuffled(range(x.rank))[: w.choose([1, 1, 1, 2, 3])]))
     for y in [x] + [w.like(x.dtype, x.shape)] * w.chance(0.25):
-        name = w.choose(["sum", "sum", "max", "min", "mean", "var"])
+        name = w.choose(["sum", "sum", "mean"] + ["max", "min", "var"] * _are_real(x))
         total = w.let(f"ops.{name}({y}, axis={axes}{', correction=0' * (name == 'var')})")
     if w.chance(0.4):
         w.let(f"ops.{w.choose(['sub', 'mul', 'equal'])}({x}, {total})")
@@ -264,7 +276,7 @@ def cumsum(w):
 
 
 def rank(w):
-    x = w.pick(NUMBERS, WITH_AXES)
+    x = w.pick(REALS, WITH_AXES)
     axis = w.axis(x)
     match w.integer(0, 2):
         case 0:
@@ -283,13 +295,13 @@ def random(w):
 
 
 def custom(w):
-    x = w.pick(NUMBERS, WITH_AXES)
+    x = w.pick(REALS, WITH_AXES)
     y = w.like(x.dtype, x.shape)
     w.let(f"ops.custom('fuzz.mirror', None, [{x}, {y}], [like({x})])[0]")
 
 
 def collective(w):
-    x = w.pick(NUMBERS, WITH_AXES)
+    x = w.pick(REALS, WITH_AXES)
     parts = [
         f"ops.transfer_to({y}, cpus[{i}])" for i, y in enumerate([x, w.like(x.dtype, x.shape)])
     ]

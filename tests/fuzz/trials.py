@@ -42,7 +42,7 @@ COMPARISONS = {
     "opencl": Comparison(_scheduled(_on("opencl")), 1, device="opencl"),
     "ptx": Comparison(_scheduled(comparisons.simulated), 2),
     "arm": Comparison(_scheduled(comparisons.on_arm), 1, device="arm"),
-    "derivatives": Comparison(derivatives, 4, {"floats": ("f64",)}),
+    "derivatives": Comparison(derivatives, 4, {"tame": True}),
     "mixed-derivatives": Comparison(derivatives, 2),
     "vmap": Comparison(comparisons.mapped, 4, {"static": True, "without": ("ragged",)}),
     "avx2": Comparison(comparisons.narrow_vectors, 3),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from hypothesis import strategies as st
 
-from fuzz.program import DTYPES, FLOATS, NAMES, Input, namespace
+from fuzz.program import COMPLEX, DTYPES, FLOATS, NAMES, Input, namespace
 from fuzz.reference import Reference
 from fuzz.rounding import UnfitError, require
 
@@ -126,9 +126,15 @@ class Writer:
         dtype = self.dtype(among) if among != ["bool"] else "bool"
         require(dtype in among)
         if x := self.find(lambda x: x.rank in ranks):
-            return self.let(f"ops.cast({x}, {dtype})")
+            return self.let(self.cast(x, dtype))
         rank = self.choose([rank for rank in (2, 1, 2, 3, 3, 4, 0, 2) if rank in ranks] or ranks)
         return self.new(dtype, [self.length() for _ in range(rank)])
+
+    def cast(self, x, dtype):
+        """An expression for `x` as `dtype`, or for one of its parts if that cannot hold both."""
+        if x.dtype in COMPLEX and dtype not in (*COMPLEX, "bool"):
+            x = f"ops.{self.choose(['real', 'imag'])}({x})"
+        return f"ops.cast({x}, {dtype})"
 
     def like(self, dtype, shape, kind=None):
         """A tensor of exactly this type."""
@@ -149,6 +155,8 @@ class Writer:
         return self.new(dtype, shape[self.choose([0, 0, 1]) :])
 
     def scalar(self, dtype):
+        if dtype in COMPLEX:
+            return self.choose([2, 0.5, 1, 0, -1, "1j", "(0.1-3j)"])
         if dtype in FLOATS:
             return self.choose([2, 0.5, 1, 0, -1, 3, 0.1, "-0.0"])
         return self.choose([False, True] if dtype == "bool" else [2, 1, 0, 3, 7, 100])
@@ -215,9 +223,9 @@ class Writer:
         """A tensor of the type of `x`, which depends on the last one that was made."""
         last = self.find(lambda y: y.shape == x.shape)
         if last.name == list(self.variables)[-1] or x.dtype == "bool":
-            return last if last.dtype == x.dtype else self.let(f"ops.cast({last}, {x.dtype})")
+            return last if last.dtype == x.dtype else self.let(self.cast(last, x.dtype))
         other = self.find(prefixes="v") or last
-        total = f"ops.sum(ops.reshape(ops.cast({other}, {x.dtype}), [-1]), 0)[0]"
+        total = f"ops.sum(ops.reshape({self.cast(other, x.dtype)}, [-1]), 0)[0]"
         return self.let(f"ops.add({x}, {total})") if self.chance(0.5) else x
 
     def unused(self):

@@ -135,6 +135,18 @@ def quantized(encoding, *shape):
     return Input((*shape[:-1], shape[-1] * block_bytes), np.uint8, fill)
 
 
+def moderate_blocks(rng, encoding, rows, count):
+    """Rows of `count` blocks, of any bytes that give weights of a moderate size."""
+    kind, wild = gguf.GGMLQuantizationType[encoding], np.arange(rows * count)
+    blocks = np.empty((len(wild), gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    while len(wild):
+        blocks[wild] = rng.integers(0, 256, blocks[wild].shape, np.uint8)
+        with np.errstate(all="ignore"):
+            largest = np.abs(gguf.dequantize(blocks[wild], kind)).max(-1)
+        wild = wild[~((largest > 1e-3) & (largest < (3000 if encoding == "NVFP4" else 30)))]
+    return blocks.reshape(rows, -1)
+
+
 def dequantize(encoding, q):
     return torch.tensor(gguf.dequantize(q.numpy(), gguf.GGMLQuantizationType[encoding]))
 

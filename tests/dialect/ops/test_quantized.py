@@ -8,6 +8,7 @@ import pytest
 from effort import LONG, long
 from internals import compiled_for, launches
 from numpy.testing import assert_allclose
+from table.references import moderate_blocks
 
 from opweave import dsl
 from opweave.compiler import compiling
@@ -23,17 +24,10 @@ HOST = Machine.host()
 
 
 def random_matrix(encoding, rows, depth):
-    """Blocks of any bytes that give moderate weights, and those weights as gguf reads them."""
-    rng, kind = np.random.default_rng(rows), gguf.GGMLQuantizationType[encoding.name]
-    wild = np.arange(rows * depth // encoding.elements_per_block)
-    blocks = np.empty((len(wild), encoding.block_size), np.uint8)
-    while len(wild):
-        blocks[wild] = rng.integers(0, 256, blocks[wild].shape, np.uint8)
-        with np.errstate(all="ignore"):
-            largest = np.abs(gguf.dequantize(blocks[wild], kind)).max(-1)
-        wild = wild[~((largest > 1e-3) & (largest < (3000 if kind.name == "NVFP4" else 30)))]
-    blocks = blocks.reshape(rows, -1)
-    return blocks, gguf.dequantize(blocks, kind).astype(float)
+    """Blocks, and their weights as gguf reads them."""
+    rng, count = np.random.default_rng(rows), depth // encoding.elements_per_block
+    blocks = moderate_blocks(rng, encoding.name, rows, count)
+    return blocks, gguf.dequantize(blocks, gguf.GGMLQuantizationType[encoding.name]).astype(float)
 
 
 def normal(*shape):
