@@ -102,7 +102,7 @@ class _Writer:
         """
         target, (total,) = stage.target, self._generic(stage, [stage.value])
         last = extent_of(stage.inner) - 1
-        if target.dtype.is_float() or stage.combine is Combiner.ADD or dims.is_nonnegative(last):
+        if target.dtype.is_float() or stage.combiner is Combiner.ADD or dims.is_nonnegative(last):
             return total
         self.tensors[target] = total
         found = scalar.load(target, [loop.dim for loop in stage.outer])
