@@ -71,6 +71,8 @@ def program_of(dtype, *lines):
         ("f16", "y = ops.tanh(x)", lambda y: np.nextafter(y, np.float16(9))),
         ("f32", "y = ops.log(x)", np.nan_to_num),
         ("f32", "y = ops.argmax(ops.sin(x), 1)", lambda y: y[::-1]),
+        ("c64", "y = ops.matmul(ops.sqrt(x), x.T)", lambda y: y + np.complex64(0.01j)),
+        ("c128", "y = ops.log(x)", lambda y: y * (1 + 1e-12)),
         ("i8", "y = ops.mul(x, x)", lambda y: y.astype(np.int16)),
     ],
 )

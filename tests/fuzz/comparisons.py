@@ -8,12 +8,11 @@ import os
 import random
 import re
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from machines import emulated, stand_in
+from machines import apple, emulated, stand_in
 
 from fuzz.oracle import Expectation, MismatchError
 from opweave import dsl
@@ -171,12 +170,7 @@ def on_gpu(device, program):
 
 def as_on_apples_gpus(program):
     """On Vulkan, with the code for a device that has no f64."""
-
-    def target_of(gpu, real=compiling.target_of):
-        features = tuple(name for name in gpu.target.features if "64" not in name)
-        return replace(real(gpu), features=features, becomes_metal=True)
-
-    with mock.patch.object(compiling, "target_of", target_of):
+    with apple.narrowing():
         on_gpu("vulkan", program)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -80,3 +81,20 @@ def test_dlpack_shares_memory_and_orders_the_consumers_stream(driver):
     dsl.graph(ops.exp, device="cuda")(Foreign())
     assert given.__dlpack_device__() == (2, 0) and seen == [given._data.address]
     assert "cuStreamWaitEvent" in driver.calls
+
+
+def test_a_tensor_that_needs_a_gradient_is_detached_and_made_contiguous(driver):
+    given, seen = dsl.Array(X, "cuda"), []
+
+    class Tracked:
+        __dlpack_device__ = given.__dlpack_device__
+
+        def __dlpack__(self, stream):
+            raise BufferError("it needs a gradient")
+
+        def detach(self):
+            return SimpleNamespace(contiguous=lambda: given)
+
+    driver.on_launch = lambda launch: seen.extend(itertools.islice(launch.words, 2, 3))
+    dsl.graph(ops.exp, device="cuda")(Tracked())
+    assert seen == [given._data.address]

@@ -12,7 +12,7 @@ import offline
 import pytest
 from effort import LONG
 from internals import launches
-from machines import radv
+from machines import apple, radv
 from needs import installed, missing
 from programs import LARGE, PROGRAMS
 from table import CASES, checks
@@ -28,13 +28,9 @@ MODULES = {
 }
 each_module = pytest.mark.parametrize("name", MODULES if LONG else SAMPLE)
 
-# What MoltenVK offers: no f64, no atomics on 64 bits, no subnormals and no fixed subgroups.
-APPLE = replace(
-    TYPICAL["vulkan"],
-    features=tuple(x for x in TYPICAL["vulkan"].features if "64" not in x and "Denorm" not in x),
-    subgroup=1,
-    becomes_metal=True,
-)
+# MoltenVK also offers no subnormals and no fixed subgroups.
+FLUSHING = tuple(x for x in TYPICAL["vulkan"].features if "Denorm" not in x)
+APPLE = apple.narrowed(replace(TYPICAL["vulkan"], features=FLUSHING, subgroup=1))
 
 
 @pytest.fixture(scope="module", params=["vega10", "navi21", "navi31"][0 if LONG else 1 :])

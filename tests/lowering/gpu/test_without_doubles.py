@@ -1,34 +1,27 @@
 """Devices with no f64 and no 64-bit atomics, such as Apple's, give the same results."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from effort import LONG
+from machines import apple
 from programs import PROGRAMS
 from sample_kernels import launched
 from table import CASES, checks
 
 from opweave import dsl
-from opweave.compiler import compiling
 from opweave.dialect.core import scalar
 from opweave.dialect.core.scalar import Loop, Memory
 from opweave.dsl import DType, ops
 from opweave.kernel.stages import Kernel, Stage
 
-WIDE = ("Float64", "Int64Atomics", "cl_khr")
 EDGES = [0, 5e-324, 2e-308, 2**-1022, 1e-160, 0.5, 1, 1.5, 2.5, 2**52 - 0.5, 1e160, 1.7e308]
 EDGES += [2**-150, 2**-126, 3.4028235677973366e38, np.inf, np.nan]
 
 
 @pytest.fixture
-def narrow(device, monkeypatch):
-    def target_of(gpu, real=compiling.target_of):
-        features = tuple(x for x in gpu.target.features if not any(word in x for word in WIDE))
-        return replace(real(gpu), features=features, becomes_metal=True)
-
-    monkeypatch.setattr(compiling, "target_of", target_of)
-    return device
+def narrow(device):
+    with apple.narrowing():
+        yield device
 
 
 def operands(count=20_000):
