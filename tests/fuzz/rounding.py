@@ -72,13 +72,16 @@ class Noise:
 
     def __init__(self, seed, ulps):
         self.rng, self.ulps = np.random.default_rng(seed), ulps
+        # A number on an axis often stays there, and errors may grow faster along it than beside it.
+        self.keeps_axes = seed % 5 == 4
 
     def __call__(self, x, dtype, errs):
         limits = np.finfo(np.float64 if real_dtype(dtype) == np.float64 else np.float32)
         size = np.where(np.isfinite(x), np.abs(x), 0)
         scale = {"exact": 0, "absolute": size + 1, "largest": size.max(initial=0)}.get(errs, size)
         if is_complex(x):
-            return paired(self._moved(x.real, scale, limits), self._moved(x.imag, scale, limits))
+            parts = [(part, (part != 0) | (not self.keeps_axes)) for part in (x.real, x.imag)]
+            return paired(*(self._moved(part, scale * moves, limits) for part, moves in parts))
         return self._moved(x, scale, limits)
 
     def _moved(self, x, scale, limits):
