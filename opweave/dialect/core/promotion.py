@@ -269,7 +269,7 @@ def conform(x: Value, shape: Sequence[Size]) -> Value:
     if x.shape == shape:
         return x
     aligned = zip(x.shape, shape[len(shape) - x.rank :], strict=False)
-    matched = [want if same_size(have, want) else have for have, want in aligned]
+    matched = [want if have != 1 and same_size(have, want) else have for have, want in aligned]
     if len(matched) == x.rank and x.shape != matched:
         x = library.rebind(x, matched)
     return x if x.shape == shape else library.broadcast_to(x, shape)
