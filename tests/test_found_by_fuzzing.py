@@ -129,3 +129,43 @@ def test_an_upstream_pass_keeps_the_result_of_a_reduction_of_nothing(type_):
     for x in [np.full((n, 3), 2) for n in ([0, 2] if "n" in type_ else [0])]:
         expected = x.prod(0), (0 * x).prod(0), (0 * x).all(0), x.any(0)
         assert_array_equal([np.asarray(y)[0] for y in graph(x)], expected)
+
+
+@pytest.mark.parametrize("dtype", [DType.bfloat16, DType.float16])
+def test_an_upstream_pass_keeps_the_rounding_of_a_factor(dtype):
+    def chained(x, y, lower):
+        return ops.cast(lower @ (x @ y), DType.float32)
+
+    x, y, lower = (x.astype(dtype.to_numpy()) for x in (*RNG.normal(size=(2, 5, 5)), np.tri(5)))
+    types = [dsl.TensorType(dtype, shape) for shape in (["m", 5], [5, "n"], ["m", "m"])]
+    graph = dsl.graph(chained, inputs=types, passes=["func.func(linalg-specialize-generic-ops)"])
+    assert_array_equal(graph(x, y, lower), dsl.graph(chained, inputs=types)(x, y, lower))
+
+
+@pytest.mark.parametrize("passes", [[], ["func.func(cse)"]])
+def test_a_size_of_1_broadcasts_to_a_slice_that_may_be_empty(passes):
+    def f(x, one):
+        return x[:1] + one, ops.broadcast_to(one, x[:1].shape), ops.sum(x[:3] * x[:3], 0)
+
+    graph, one = dsl.graph(f, inputs=["f32[n]", "f32[1]"], passes=passes), np.float32([7])
+    assert [y.tolist() for y in graph(np.float32([]), one)] == [[], [], [0]]
+    assert [y.tolist() for y in graph(np.float32([1, 2]), one)] == [[8], [7], [5]]
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda a, b: -a * b,
+        lambda a, b: a * ops.floor(b),
+        lambda a, b: abs(a * b),
+        lambda a, b: ops.cast(a * b, DType.float64),
+    ],
+)
+def test_an_upstream_pass_keeps_the_other_ops_in_a_sum_of_products(term):
+    def total(a, b):
+        return ops.sum(term(a[:, None], b[None]), 2)
+
+    a, b = RNG.normal(size=(3, 5)).astype("f4"), RNG.normal(size=(4, 5)).astype("f4")
+    graph = dsl.graph(total, passes=["func.func(linalg-specialize-generic-ops)"])
+    found, expected = (np.asarray(f(a, b)) for f in (graph, dsl.graph(total)))
+    assert_allclose(found, expected, atol=50 * np.finfo(found.dtype).eps)

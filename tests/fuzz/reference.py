@@ -193,6 +193,20 @@ def _custom(name, device, values, types):
     return [np.where(x[::-1] > y, x[::-1], -y)]
 
 
+def _attention(ops, q, k, v, *options):
+    """It may flush a weight that is subnormal, so half of the noisy runs do."""
+    least = np.finfo(np.float64 if q.dtype == np.float64 else np.float32).smallest_normal
+
+    def flushing(q, k, v, *options):
+        weights = references.attention(q, k, torch.eye(k.shape[-2], dtype=k.dtype), *options)
+        return torch.where(weights < float(least), 0, weights) @ v
+
+    flushes = ops.noise and ops.noise.rng.random() < 0.5
+    return computed(flushing if flushes else references.attention, finite=True)(
+        ops, q, k, v, *options
+    )
+
+
 def _divide(ops, a, b):
     a, b = (x if is_inexact(x) else x.astype(np.float64) for x in promoted(a, b))
     return computed(torch.div, None, 2, "result")(ops, a, b)
@@ -237,7 +251,7 @@ COMPUTED = {name: computed(getattr(torch, name), errs="result") for name in _FUN
     "logsoftmax": computed(torch.log_softmax, errs="absolute"),
     "rms_norm": computed(_rms_norm),
     "layer_norm": computed(lambda x, g, b, eps: _rms_norm(x - x.mean(-1, True), g, eps) + b),
-    "attention": computed(references.attention, finite=True),
+    "attention": _attention,
     "conv2d": computed(references.conv, errs="largest", finite=True),
     "conv3d": computed(references.conv, finite=True),
     "conv2d_transpose": computed(references.conv2d_transpose, finite=True),

@@ -23,6 +23,27 @@ from opweave.kernel.stages import Kernel, Stage, extent_of, offset_of
 from opweave.lowering.linalg.body import Body, constant, for_loop, tensor_type
 from opweave.lowering.linalg.sequences import as_sequence, slice_loops
 
+_WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui")
+
+
+def _beneath_unary_ops(x: Scalar) -> Scalar:
+    while len(x.args) == 1 and x.op != "load":
+        x = x.args[0]
+    return x
+
+
+def _is_nearly_a_matmul(stage: Stage) -> bool:
+    """Whether it is a sum of products of two loads, but for unary ops that a matmul lacks.
+
+    MLIR overlooks such ops in a generic whose operands are the two, and drops them.
+    """
+    product = _beneath_unary_ops(stage.value)
+    if stage.kind != "reduce" or len(product.args) != 2:
+        return False
+    factors = [x.args[0] if x.op in _WIDENINGS else x for x in product.args]
+    loads = [*map(_beneath_unary_ops, factors)]
+    return all(x.op == "load" for x in loads) and (product is not stage.value or factors != loads)
+
 
 class _Writer:
     def __init__(
@@ -58,7 +79,7 @@ class _Writer:
             pairs = zip(load.indices, load.detail.shape, strict=True)
             return not load.args and all(extents.get(i) == n or (i, n) == (0, 1) for i, n in pairs)
 
-        plain = [load for load in stage.loads() if is_plain(load)]
+        plain = [] if _is_nearly_a_matmul(stage) else [*filter(is_plain, stage.loads())]
         ins, indices = [self.tensors[load.detail] for load in plain], [x.indices for x in plain]
         if any(all(loop.dim not in at for at in indices) for loop in reduced):
             # linalg takes each loop's extent from an operand.
