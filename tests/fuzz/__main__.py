@@ -65,6 +65,7 @@ def _restart_watchdog():
 def _work(pipe):
     """For each trial that comes, sends its program and then its outcome."""
     faulthandler.enable()
+    forced.clear()  # A fork starts with the totals so far.
     Expectation.before_run = staticmethod(_restart_watchdog)
 
     def action(name, program):
