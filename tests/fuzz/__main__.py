@@ -65,14 +65,13 @@ def _restart_watchdog():
 def _work(pipe):
     """For each trial that comes, sends its program and then its outcome."""
     faulthandler.enable()
-    forced.clear()  # A fork starts with the totals so far.
     Expectation.before_run = staticmethod(_restart_watchdog)
 
     def action(name, program):
         pipe.send(("program", str(program)))
         if compare(name, program):
-            pipe.send(("counts", {"given static shapes": 1}))
-        pipe.send(("schedules", dict(forced)))
+            pipe.send(("Comparisons", {"given static shapes": 1}))
+        pipe.send(("Schedules drawn", dict(forced)))
         forced.clear()
 
     while trial := pipe.recv():
@@ -132,10 +131,8 @@ def outcomes(trials, processes, counts):
             match worker.receive():
                 case "program", text:
                     worker.program = text
-                case "counts", more:
-                    counts.update(more)
-                case "schedules", more:
-                    forced.update(more)
+                case title, dict(more):
+                    counts[title].update(more)
                 case _, reason:
                     yield worker.trial, worker.program, reason
                     feed(busy.pop(pipe))
@@ -188,10 +185,11 @@ def main():
     numbered = functools.partial(Trial, args.seed, size=args.size, names=names)
     if args.shrink is not None:
         return shrink(numbered(args.shrink))
-    counts, distinct, failed, start = collections.Counter(), set(), [], time.monotonic()
+    counts = {title: collections.Counter() for title in ("Comparisons", "Schedules drawn")}
+    distinct, failed, start = set(), [], time.monotonic()
     trials = map(numbered, range(args.first, args.first + args.count))
     for done, (trial, program, reason) in enumerate(outcomes(trials, args.processes, counts), 1):
-        counts[trial.name] += 1
+        counts["Comparisons"][trial.name] += 1
         distinct.add(hash(program))
         if reason:
             failed.append(trial.number)
@@ -202,7 +200,7 @@ def main():
     times = os.times()
     each = (times.children_user + times.children_system) / args.count
     print(f"Seed {args.seed}: {len(distinct)} distinct graphs, {each:.3f} CPU-seconds each")
-    for title, counter in (("Comparisons", counts), ("Schedules drawn", forced)):
+    for title, counter in counts.items():
         print(f"{title}:", ", ".join(f"{name} {n}" for name, n in sorted(counter.items())))
     if failed:
         sys.exit(f"Failed: {sorted(failed)}. Add --shrink NUMBER to shrink one.")

@@ -32,7 +32,7 @@ UPSTREAM_PASSES = [
     "canonicalize", "cse", "linalg-fuse-elementwise-ops", "linalg-fold-unit-extent-dims",
     "linalg-inline-scalar-operands", SPECIALIZE, "loop-invariant-code-motion", "sccp",
 ]  # fmt: skip
-forced = collections.Counter()  # How often each family of schedules has been drawn.
+forced = collections.Counter()  # The families of schedules drawn since a worker last reported.
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ def _both_modes(program, varied):
             given = dict(zip(names, args, strict=True)) | dict(zip(varied, primals, strict=True))
             buffers = [_buffer_with(x) if name[0] == "b" else x for name, x in given.items()]
             results = [*function(*buffers), *(x[...] if x.is_buffer else x for x in buffers)]
-            return [x for x in results if x.dtype.is_float() or x.dtype.is_complex()], results
+            return [x for x in results if x.dtype.is_inexact()], results
 
         primals = [args[names.index(name)] for name in varied]
         _, pushed, results = dsl.jvp(floats, primals, tangents, has_aux=True)

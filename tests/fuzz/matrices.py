@@ -15,20 +15,22 @@ def _solve_triangular(a, b, lower):
     return torch.linalg.solve_triangular(a, b, upper=not lower)
 
 
-def _op(function, *indices):
-    """`indices` are those of the results that have one right value, if there are several."""
-    if not indices:
-        return computed(function, errs="largest", finite=True)
-    parts = {i: _op(lambda a, i=i: function(a)[i]) for i in indices}
-    return lambda ops, a: {i: part(ops, a) for i, part in parts.items()}
+def _op(function):
+    return computed(function, errs="largest", finite=True)
+
+
+def _only_result(index, function):
+    """Of several results, the one that a statement may read."""
+    part = _op(lambda a: function(a)[index])
+    return lambda ops, a: {index: part(ops, a)}
 
 
 COMPUTED |= {name: _op(getattr(torch.linalg, name)) for name in ("cholesky", "det", "inv")}
 COMPUTED |= {
     "solve": _op(lambda a, b: torch.linalg.inv(a) @ b),
     "solve_triangular": _op(_solve_triangular),
-    "qr": _op(torch.linalg.qr, 1),
-    "eigh": _op(torch.linalg.eigh, 0),
+    "qr": _only_result(1, torch.linalg.qr),
+    "eigh": _only_result(0, torch.linalg.eigh),
 }
 
 
